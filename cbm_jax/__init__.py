@@ -1,0 +1,66 @@
+"""Concept bottleneck models in JAX, on a fast, certified elastic-net path solver.
+
+The names below, and the `cbm` command, are the public interface. Submodules are not.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from cbm_jax.errors import CbmError, CbmWarning, ConvergenceWarning
+
+if TYPE_CHECKING:
+    from cbm_jax.metrics.anec import AnecResult, anec
+    from cbm_jax.models.explanation import Explanation, Reason
+    from cbm_jax.models.fitted import ConceptModel, load
+    from cbm_jax.pipeline.sweeps import sweep
+    from cbm_jax.solver.head import Head
+    from cbm_jax.solver.nec import fit_at_nec
+    from cbm_jax.solver.path import elastic_net_path
+    from cbm_jax.solver.penalty import elastic_net_prox
+    from cbm_jax.studies.sweep import SweepResult
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AnecResult",
+    "CbmError",
+    "CbmWarning",
+    "ConceptModel",
+    "ConvergenceWarning",
+    "Explanation",
+    "Head",
+    "Reason",
+    "SweepResult",
+    "anec",
+    "elastic_net_path",
+    "elastic_net_prox",
+    "fit_at_nec",
+    "load",
+    "sweep",
+]
+
+# Imported on first use, so that the command line starts without JAX.
+_HOMES = {
+    "AnecResult": "metrics.anec",
+    "ConceptModel": "models.fitted",
+    "Explanation": "models.explanation",
+    "Head": "solver.head",
+    "Reason": "models.explanation",
+    "SweepResult": "studies.sweep",
+    "anec": "metrics.anec",
+    "elastic_net_path": "solver.path",
+    "elastic_net_prox": "solver.penalty",
+    "fit_at_nec": "solver.nec",
+    "load": "models.fitted",
+    "sweep": "pipeline.sweeps",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})
