@@ -1,0 +1,1 @@
+"""Image sources, concept sets, array files, the store and run folders."""

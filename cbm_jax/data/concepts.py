@@ -1,0 +1,135 @@
+"""Concept sets: a flat list, or a list for each class."""
+
+import difflib
+import json
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from cbm_jax.data.files import read_text
+from cbm_jax.errors import CbmError, some, warn
+
+_PUNCTUATION = re.compile(r"""[-_,.;:!?()/'"‘’“”–—]""")
+_ARTICLE = re.compile(r"^(?:an?|the) ")
+_NUMBER_PREFIX = re.compile(r"^\d+[._ -]+(?=\D)")
+_FORMS = 'Use {"class": ["concept", ...]} or ["concept", ...] in .json, or one a line in .txt.'
+
+
+@dataclass(frozen=True)
+class ConceptSet:
+    """Distinct `concepts`, and those of each of `classes`, which is empty for a flat list."""
+
+    concepts: list[str]
+    classes: dict[str, list[str]]
+
+    def for_classes(self, names: Sequence[str]) -> "ConceptSet":
+        """The lists of just these classes, under these names and in this order."""
+        if not self.classes:
+            return self
+        keys = _match_classes(names, list(self.classes))
+        if unused := [key for key in self.classes if key not in keys]:
+            warn(f"Ignored the concepts of classes that have no images: {some(unused, 3)}.")
+        lists = {name: self.classes[key] for name, key in zip(names, keys, strict=True)}
+        if bare := [name for name, concepts in lists.items() if not concepts]:
+            raise CbmError(f"The concept file lists no concept for {some(bare)}. Add some.")
+        return ConceptSet(list(dict.fromkeys(c for each in lists.values() for c in each)), lists)
+
+
+def read_concepts(path: Path) -> ConceptSet:
+    """Read JSON or text. Spellings that differ in case, article or punctuation become one."""
+    lists = _read_lists(path)
+    spelling: dict[str, str] = {}
+    merged: dict[str, None] = {}
+    classes: dict[str, list[str]] = {}
+    for name, written in lists:
+        kept = []
+        for concept in filter(None, map(_tidy, written)):
+            kept.append(spelling.setdefault(_concept_key(concept), concept))
+            if kept[-1] != concept:
+                merged[f"{concept} → {kept[-1]}"] = None
+        if name is not None:
+            classes[name] = list(dict.fromkeys(classes.get(name, []) + kept))
+    if not spelling:
+        raise CbmError(f"{path} holds no concepts. {_FORMS}")
+    if merged:
+        warn(f"Merged spellings of one concept in {path.name}: {some(merged, 3)}.")
+    return ConceptSet(list(spelling.values()), classes)
+
+
+def read_names(path: Path) -> list[str]:
+    """A flat list that names columns or classes by position, so nothing in it is merged."""
+    lists = _read_lists(path)
+    if len(lists) != 1 or lists[0][0] is not None:
+        raise CbmError(f"{path} must be a flat list: one name a line, or a JSON array.")
+    return list(filter(None, map(_tidy, lists[0][1])))
+
+
+def readable_class_name(name: str) -> str:
+    """`001.Black_footed_Albatross` as a prompt would spell it."""
+    return _tidy(_NUMBER_PREFIX.sub("", name).replace("_", " "))
+
+
+def _read_lists(path: Path) -> list[tuple[str | None, list[str]]]:
+    """Pairs of a class and its concepts as written; a flat list is one pair with no class."""
+    text = read_text(path)
+    suffix = path.suffix.lower()
+    if suffix in (".csv", ".tsv", ".yaml", ".yml", ".toml"):
+        raise CbmError(f"{path}: concepts are not read from {suffix} files. {_FORMS}")
+    if suffix != ".json" and not re.match(r'\s*[\[{]\s*"', text):
+        return [(None, text.split("\n"))]
+    try:
+        # Objects become tuples of pairs, so that a class written twice keeps both its lists.
+        content = json.loads(text, object_pairs_hook=tuple)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise CbmError(f"{path} is not valid JSON: {error}. {_FORMS}") from error
+    pairs = content if isinstance(content, tuple) else ((None, content),)
+    for name, concepts in pairs:
+        where = str(path) if name is None else f"{path}, class {name!r}"
+        if not isinstance(concepts, list):
+            raise CbmError(f"{where}: expected a list of concepts. {_FORMS}")
+        if odd := [concept for concept in concepts if not isinstance(concept, str)]:
+            raise CbmError(f"{where}: concepts must be quoted text, not {some(odd, 1)}.")
+    return [(None if name is None else _tidy(name), concepts) for name, concepts in pairs]
+
+
+def _match_classes(names: Sequence[str], keys: list[str]) -> list[str]:
+    """For each name its key: the same text, else the only one that is alike."""
+    alike = defaultdict(list)
+    for key in keys:
+        alike[_fold(readable_class_name(key))].append(key)
+    matches, missing = [], []
+    for name in names:
+        folded = _fold(readable_class_name(name))
+        found = [name] if name in keys else alike.get(folded, [])
+        if len(found) > 1:
+            raise CbmError(
+                f"Class {name!r} could be any of {some(found)} in the concept file. "
+                "Spell one of them exactly as the folder does."
+            )
+        matches += found
+        if not found:
+            close = [alike[key][0] for key in difflib.get_close_matches(folded, list(alike), n=2)]
+            missing.append(f"{name!r} (did you mean {some(close)}?)" if close else repr(name))
+    if missing:
+        raise CbmError(
+            f"The concept file has no list for {len(missing)} of the images' classes: "
+            f"{', '.join(missing[:5])}. Add the lists, or rename the folders to match."
+        )
+    return matches
+
+
+def _tidy(text: str) -> str:
+    visible = text.replace("\ufeff", "").replace("\u200b", "")
+    return " ".join(unicodedata.normalize("NFC", visible).split())
+
+
+def _fold(text: str) -> str:
+    return " ".join(_PUNCTUATION.sub(" ", text.casefold()).split()) or text
+
+
+def _concept_key(concept: str) -> str:
+    # The article goes first: the A of "A-line skirt" is not one.
+    return _fold(_ARTICLE.sub("", concept.casefold()))

@@ -1,0 +1,120 @@
+"""Reading text as people save it, and writing files that are whole or absent."""
+
+import codecs
+import csv
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from cbm_jax.errors import CbmError
+
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's mark, which it begins with
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+
+
+def read_text(path: Path) -> str:
+    """Decode by the byte-order mark, else as UTF-8, else as Windows-1252; lines end in LF."""
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise CbmError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    marked = [name for mark, name in _BYTE_ORDER_MARKS.items() if raw.startswith(mark)]
+    for encoding in marked[:1] or ["utf-8", "cp1252"]:
+        try:
+            text = raw.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return text.replace("\r\n", "\n").replace("\r", "\n")
+    raise CbmError(f"{path} is not text in an encoding that can be recognised. Save it as UTF-8.")
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def staged(target: Path) -> Iterator[Path]:
+    """Yield a free name beside `target`, and rename what was written there into place.
+
+    A file replaces an existing file. A folder replaces nothing but an empty folder.
+    """
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".draft-{uuid.uuid4().hex[:8]}-{target.name}")
+    try:
+        yield draft
+        for file in draft.rglob("*") if draft.is_dir() else [draft]:
+            if file.is_file():  # on disk before the rename is, or a power cut could empty it
+                with file.open("rb+") as written:
+                    os.fsync(written.fileno())
+        draft.replace(target)
+    finally:
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        else:
+            draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Any) -> None:
+    text = json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False)
+    with staged(path) as draft:
+        draft.write_text(text + "\n", encoding="utf-8")
+
+
+def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    """For spreadsheets, so text that one would run as a formula gets a leading apostrophe."""
+
+    def inert(value: Any) -> Any:
+        return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@")) else value
+
+    with staged(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, list(dict.fromkeys(key for row in rows for key in row)))
+        writer.writeheader()
+        writer.writerows({key: inert(value) for key, value in row.items()} for row in rows)
+
+
+@contextmanager
+def reading_saved(path: Path) -> Iterator[None]:
+    """Report any failure to read `path`, which this library wrote, as damage to it."""
+    try:
+        yield
+    except CbmError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, EOFError) as error:
+        raise CbmError(
+            f"{path} is missing or damaged ({type(error).__name__}: {error}). "
+            f"Restore it from a copy, or delete {path.parent} and make it again."
+        ) from error
+
+
+def read_json(path: Path) -> Any:
+    with reading_saved(path):
+        return json.loads(path.read_text(encoding="utf-8"))
+
+
+def read_versioned(path: Path, kind: str, newest: int) -> dict[str, Any]:
+    """The JSON file that makes its folder a store or a run (`kind`), if this release reads it."""
+    if not path.is_file():
+        raise CbmError(f"{path.parent} is not a {kind}: it has no {path.name}. Check the path.")
+    content = read_json(path)
+    with reading_saved(path):
+        if content["format"] != f"cbm-jax {kind}":
+            raise ValueError(f"its format is {content['format']!r}")
+        if content["version"] > newest:
+            raise CbmError(
+                f"{path.parent} is a {kind} of format {content['version']}, and this release "
+                f"reads formats up to {newest}. Upgrade cbm-jax."
+            )
+    return content

@@ -1,0 +1,165 @@
+"""A matrix that is read, and computed, a batch of rows at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+from cbm_jax import devices
+from cbm_jax.errors import CbmError
+
+_BATCH_ELEMENTS = 2**21
+
+
+class Moments(NamedTuple):
+    mean: np.ndarray
+    std: np.ndarray  # exactly zero for a constant column
+
+    def standardizer(self) -> Partial:
+        """Maps rows to zero mean and unit deviation, and a constant column to zero."""
+        scale = np.divide(1, self.std, out=np.zeros_like(self.std), where=self.std > 0)
+        return Partial(_standardize, self.mean, scale)
+
+
+def _standardize(mean: jax.Array, scale: jax.Array, rows: jax.Array) -> jax.Array:
+    return (rows - mean) * scale
+
+
+def apply_steps(steps: tuple[Partial, ...], rows: jax.Array) -> jax.Array:
+    """`rows`, in at least 32 bits, through each step in turn."""
+    rows = rows.astype(jnp.promote_types(rows.dtype, jnp.float32))
+    with jax.default_matmul_precision("highest"):
+        for step in steps:
+            rows = step(rows)
+    return rows
+
+
+_apply_steps = jax.jit(apply_steps)
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Chosen `rows` of `source`, often a memory map, seen through JAX functions of rows.
+
+    The concept logits of a million images are a `Table` of their features and never an array.
+    """
+
+    source: np.ndarray
+    rows: np.ndarray
+    name: str = "X"
+    steps: tuple[Partial, ...] = ()
+
+    @classmethod
+    def of(cls, matrix: Any, name: str = "X") -> "Table":
+        """A table of anything that NumPy reads as a matrix of real numbers, without a copy."""
+        if isinstance(matrix, Table):
+            return matrix
+        try:
+            array = np.asanyarray(matrix.toarray() if hasattr(matrix, "toarray") else matrix)
+            if array.dtype == object:
+                array = array.astype(float)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise CbmError(f"{name} is not a matrix of numbers: {error}") from error
+        if np.ma.is_masked(array):
+            raise CbmError(f"{name} has masked values. Fill them in or drop their rows.")
+        if array.dtype.kind not in "biuf" and array.dtype != jnp.bfloat16:
+            raise CbmError(f"{name} must hold real numbers, but its dtype is {array.dtype}.")
+        if array.ndim != 2 or not array.size:
+            raise CbmError(
+                f"{name} must be a matrix with a row for each example, but its shape is "
+                f"{array.shape}."
+            )
+        return cls(
+            array if isinstance(array, np.memmap) else np.asarray(array),
+            np.arange(len(array)),
+            name,
+        )
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @cached_property
+    def width(self) -> int:
+        one_row = jax.ShapeDtypeStruct((1, self.source.shape[1]), self.dtype)
+        return jax.eval_shape(apply_steps, self.steps, one_row).shape[1]
+
+    @property
+    def dtype(self) -> np.dtype:
+        """What JAX computes in: float64 for float64 data with `jax_enable_x64`, else float32."""
+        wanted = np.float64 if self.source.dtype == np.float64 else np.float32
+        return np.dtype(jax.dtypes.canonicalize_dtype(wanted))
+
+    @property
+    def mapped(self) -> bool:
+        """Whether the whole matrix exists only on disk, or not at all."""
+        return isinstance(self.source, np.memmap) or self.width > self.source.shape[1]
+
+    def take(self, which: np.ndarray | range) -> "Table":
+        return replace(self, rows=self.rows[which])
+
+    def then(self, step: Partial) -> "Table":
+        return replace(self, steps=(*self.steps, step))
+
+    def read(self, start: int, stop: int, size: int) -> np.ndarray:
+        """Rows before any step, filled up to `size` with zeros. A view, where that is possible."""
+        rows = self.rows[start:stop]
+        consecutive = len(rows) and (np.diff(rows) == 1).all()
+        raw = np.asarray(self.source[rows[0] : rows[-1] + 1] if consecutive else self.source[rows])
+        if raw.dtype not in (np.float16, jnp.bfloat16):  # those are widened on the device
+            with np.errstate(over="ignore"):
+                raw = raw.astype(self.dtype, copy=False)
+        return np.pad(raw, ((0, size - len(raw)), (0, 0))) if len(raw) < size else raw
+
+    def batches(self, rows: range | None = None) -> Iterator[tuple[slice, np.ndarray]]:
+        """Where each batch of `rows` lies in the table, and its values."""
+        rows = range(len(self)) if rows is None else rows
+        size = max(1, _BATCH_ELEMENTS // max(self.width, self.source.shape[1]))
+        size = min(size, 1 << len(rows).bit_length())  # few shapes, so few compilations
+        for start in rows[::size]:
+            stop = min(start + size, rows.stop)
+            if self.steps:
+                values = np.asarray(_apply_steps(self.steps, self.read(start, stop, size)))
+            else:
+                values = self.read(start, stop, 0).astype(self.dtype, copy=False)
+            yield slice(start, stop), values[: stop - start]
+
+    def to_array(self) -> np.ndarray:
+        return np.concatenate([values for _, values in self.batches()])
+
+    def require_finite(self, rows: range | None = None) -> None:
+        raw = replace(self, steps=())
+        for at, values in raw.batches(rows):
+            if not np.isfinite(values).all():
+                row, column = np.argwhere(~np.isfinite(values))[0]
+                row = self.rows[at][row]
+                value = self.source[row, column]
+                problem = f"too large for {self.dtype}" if np.isfinite(value) else "not finite"
+                raise CbmError(
+                    f"{self.name}[{row}, {column}] is {value}, which is {problem}. "
+                    "Mend or drop that row."
+                )
+
+    @cached_property
+    def moments(self) -> Moments:
+        """Of each column. Raises if a value is NaN or infinite, saying where."""
+        # Sums are taken about the first row: exact for a constant column, and stable for all.
+        own = devices.host_share(len(self))
+        origin = devices.gather_hosts(next(self.batches(own or None))[1][0])[0]
+        sums = np.zeros((2, self.width))
+        with np.errstate(all="ignore"):
+            for _, values in self.batches(own):
+                offsets = values - origin
+                sums[0] += offsets.sum(axis=0)
+                sums[1] += np.einsum("nk,nk->k", offsets, offsets)
+            first, second = devices.gather_hosts(sums).sum(axis=0) / len(self)
+        if not np.isfinite(second).all():
+            self.require_finite()
+            column = np.flatnonzero(~np.isfinite(second))[0]
+            raise CbmError(f"Column {column} of {self.name} overflows {self.dtype}. Rescale it.")
+        std = np.sqrt(np.maximum(second - first**2, 0))
+        return Moments((origin + first).astype(self.dtype), std.astype(self.dtype))
