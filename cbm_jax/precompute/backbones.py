@@ -1,0 +1,140 @@
+"""Frozen image backbones from timm, transformers, open_clip and pytorchcv."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from cbm_jax.errors import CbmError
+from cbm_jax.precompute.loading import describe, from_transformers, loading, pick_device
+from cbm_jax.precompute.specs import BackboneSpec
+
+
+class _Parts(NamedTuple):
+    model: torch.nn.Module
+    forward: Callable[[torch.Tensor], torch.Tensor]
+    prepare: Callable[[Image.Image], torch.Tensor]
+    preprocessing: Any
+
+
+class Backbone:
+    """Pooled features from just before a model's last linear layer."""
+
+    def __init__(self, spec: BackboneSpec, device: str | None = None) -> None:
+        library, model = spec.parse()
+        self._device = pick_device(device)
+        with loading(f"the backbone {spec.name}", "give local weights with --checkpoint"):
+            parts = _LOADERS[library](model, spec.checkpoint)
+        self.origin = describe(f"{library}:{model}", parts.model, parts.preprocessing)
+        self.origin["checkpoint"] = str(spec.checkpoint.resolve()) if spec.checkpoint else None
+        self.prepare = parts.prepare
+        self._forward = parts.forward
+        parts.model.eval().to(self._device)
+
+    @torch.inference_mode()
+    def embed(self, prepared: Sequence[torch.Tensor]) -> np.ndarray:
+        """One row of features for each image that `prepare` has been through."""
+        batch = torch.stack(list(prepared)).to(self._device)
+        return self._forward(batch).flatten(1).float().cpu().numpy()
+
+
+def _timm(name: str, checkpoint: Path | None) -> _Parts:
+    import timm
+
+    model = timm.create_model(name, pretrained=checkpoint is None, num_classes=0)
+    if checkpoint is not None:
+        _load_weights(model, checkpoint)
+    config = timm.data.resolve_model_data_config(model)
+    transform = timm.data.create_transform(**config)
+    return _Parts(model, model, transform, json.loads(json.dumps(config)))
+
+
+def _transformers(name: str, checkpoint: Path | None) -> _Parts:
+    from transformers import AutoImageProcessor, AutoModel
+
+    source = name if checkpoint is None else str(checkpoint)
+    model, has_pooler = from_transformers(AutoModel, source, unused=("pooler.",))
+    model = getattr(model, "vision_model", model)
+    if not has_pooler:  # a classifier's checkpoint, whose head reads the class token
+        model.pooler = None
+    processor = AutoImageProcessor.from_pretrained(source)
+
+    def forward(pixels: torch.Tensor) -> torch.Tensor:
+        output = model(pixel_values=pixels)
+        pooled = getattr(output, "pooler_output", None)
+        return output.last_hidden_state[:, 0] if pooled is None else pooled
+
+    def prepare(image: Image.Image) -> torch.Tensor:
+        return processor(images=image, return_tensors="pt")["pixel_values"][0]
+
+    return _Parts(model, forward, prepare, json.loads(processor.to_json_string()))
+
+
+def _open_clip(name: str, checkpoint: Path | None) -> _Parts:
+    import open_clip
+
+    architecture, _, tag = (name, "", "") if ":" in name else name.partition("/")
+    if not (tag or checkpoint or ":" in name):
+        raise CbmError(
+            f"open_clip:{name} names no weights. Add their tag, as in "
+            "open_clip:RN50-quickgelu/openai, or give --checkpoint."
+        )
+    if ":" in name and checkpoint is not None:
+        raise CbmError(f"open_clip:{name} brings its own weights. Leave out --checkpoint.")
+    published = open_clip.get_pretrained_cfg(architecture, tag) if tag else {}
+    # Unlike `create_model`, this raises when it finds no weights. The tag's activation and
+    # preprocessing are passed on, as open_clip would drop them for a local file.
+    clip, transform = open_clip.create_model_from_pretrained(
+        architecture,
+        pretrained=str(checkpoint) if checkpoint else tag or None,
+        force_quick_gelu=published.get("quick_gelu", False),
+        **{f"image_{key}": published.get(key) for key in ("mean", "std", "interpolation")},
+        image_resize_mode=published.get("resize_mode"),
+    )
+    visual = clip.visual
+    if hasattr(visual, "attnpool"):
+        visual.attnpool.c_proj = torch.nn.Identity()
+    elif hasattr(visual, "trunk"):
+        visual.head = torch.nn.Identity()
+    else:
+        visual.proj = None
+    return _Parts(visual, visual, transform, json.loads(json.dumps(visual.preprocess_cfg)))
+
+
+def _pytorchcv(name: str, checkpoint: Path | None) -> _Parts:
+    try:
+        from pytorchcv.model_provider import get_model
+    except ImportError as error:
+        raise CbmError(f"pytorchcv:{name} needs pytorchcv: pip install pytorchcv") from error
+    from timm.data import create_transform
+
+    model = get_model(name, pretrained=checkpoint is None)
+    model.output = torch.nn.Identity()
+    if checkpoint is not None:
+        _load_weights(model, checkpoint)
+    config = {"input_size": model.in_size[0], "crop_pct": 0.875, "interpolation": "bilinear"}
+    return _Parts(model, model, create_transform(**config), config)
+
+
+def _load_weights(model: torch.nn.Module, checkpoint: Path) -> None:
+    """Fill every tensor of `model`. The file may also hold a classifier, of any size."""
+    from timm.models import load_state_dict
+
+    weights = load_state_dict(str(checkpoint), weights_only=True)
+    missing, extra = model.load_state_dict(weights, strict=False)
+    extra = [key for key in extra if not re.match(r"(head|fc|classif|output|last_linear)", key)]
+    if missing or extra:
+        raise ValueError(f"{checkpoint} is of another architecture, at {(missing + extra)[0]}")
+
+
+_LOADERS = {
+    "open_clip": _open_clip,
+    "pytorchcv": _pytorchcv,
+    "timm": _timm,
+    "transformers": _transformers,
+}

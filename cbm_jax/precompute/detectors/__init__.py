@@ -1,0 +1,32 @@
+"""Open-vocabulary detectors, chosen by the checkpoint's architecture."""
+
+from collections.abc import Sequence
+
+from transformers import AutoConfig, AutoModelForZeroShotObjectDetection, AutoProcessor
+
+from cbm_jax.errors import CbmError
+from cbm_jax.precompute.detectors.base import Detector
+from cbm_jax.precompute.detectors.grounding_dino import GroundingDino
+from cbm_jax.precompute.detectors.owl import OwlV2, OwlVit
+from cbm_jax.precompute.loading import from_transformers, loading, pick_device
+
+_BY_MODEL_TYPE: dict[str, type[Detector]] = {
+    "grounding-dino": GroundingDino,
+    "owlvit": OwlVit,
+    "owlv2": OwlV2,
+}
+
+
+def load_detector(name: str, concepts: Sequence[str], device: str | None = None) -> Detector:
+    """The detector at a hub name or in a local folder, ready to look for `concepts`."""
+    target = pick_device(device)
+    with loading(f"the detector {name}", "give --detector a local folder that holds it"):
+        model_type = AutoConfig.from_pretrained(name).model_type
+        if model_type not in _BY_MODEL_TYPE:
+            raise CbmError(
+                f"{name} is a {model_type} model. "
+                "The detector must be Grounding DINO, OWL-ViT or OWLv2."
+            )
+        model, _ = from_transformers(AutoModelForZeroShotObjectDetection, name)
+        processor = AutoProcessor.from_pretrained(name)
+    return _BY_MODEL_TYPE[model_type](name, model.eval().to(target), processor, concepts)

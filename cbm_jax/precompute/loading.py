@@ -1,0 +1,70 @@
+"""Loading pretrained weights, or failing: random ones never stand in."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from cbm_jax.data.entry import Record
+from cbm_jax.errors import CbmError, some
+
+
+def pick_device(name: str | None) -> torch.device:
+    """The named device, or else the accelerator if there is one."""
+    accelerator = (
+        torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    )
+    if name is None:
+        return accelerator or torch.device("cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise CbmError(f"PyTorch cannot use device {name!r}: {error}. Try 'cpu'.") from error
+
+
+@contextmanager
+def loading(model: str, way_out: str) -> Iterator[None]:
+    """Turn whatever a model library raises into an error that says what to do."""
+    try:
+        yield
+    except CbmError:
+        raise
+    except Exception as error:  # hubs, archives and state dicts each fail in their own way
+        cause = " ".join(str(error).split())
+        cause = cause if len(cause) <= 300 else f"{cause[:300]}…"
+        raise CbmError(
+            f"Cannot load {model} ({type(error).__name__}: {cause}). Check the name and the "
+            f"connection, or {way_out}, or try --preset light."
+        ) from error
+
+
+def from_transformers(auto_class: Any, name: str, unused: tuple[str, ...] = ()) -> tuple[Any, bool]:
+    """The model, and whether all its weights were found. Only `unused` prefixes may be missing."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    model, report = auto_class.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
+        raise CbmError(
+            f"{name} has no weights for {some(missing, 3)}, which would be random. "
+            f"Name a complete checkpoint of a {type(model).__name__}."
+        )
+    return model, not report["missing_keys"]
+
+
+def describe(name: str, model: torch.nn.Module, preprocessing: Any) -> Record:
+    """An entry's origin. The digest identifies weights whichever library or file they came from."""
+    digest = hashlib.sha256()
+    # Sorted by content, since libraries rename and reorder their tensors between releases.
+    tensors = (p.detach().cpu().contiguous().numpy() for p in model.parameters())
+    for part in sorted(hashlib.sha256(tensor.tobytes()).digest() for tensor in tensors):
+        digest.update(part)
+    return {
+        "model": name,
+        "revision": getattr(getattr(model, "config", None), "_commit_hash", None),
+        "weights": digest.hexdigest()[:16],
+        "preprocessing": preprocessing,
+    }

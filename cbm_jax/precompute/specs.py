@@ -1,0 +1,65 @@
+"""Names of pretrained models, and the presets."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from cbm_jax.data.entry import Record
+from cbm_jax.data.files import sha256
+from cbm_jax.errors import CbmError, some
+
+Prompts = Literal["class", "all"]
+LIBRARIES = ("open_clip", "pytorchcv", "timm", "transformers")
+
+
+class Preset(NamedTuple):
+    backbone: str
+    detector: str
+    vision_language: str  # embeds images and text in one space; selected by `backbone = "clip"`
+
+
+PRESETS = {
+    "paper": Preset(
+        backbone="open_clip:RN50-quickgelu/openai",
+        detector="IDEA-Research/grounding-dino-base",
+        vision_language="open_clip:ViT-B-16-quickgelu/openai",
+    ),
+    "light": Preset(
+        backbone="transformers:facebook/dinov2-small",
+        detector="google/owlvit-base-patch32",
+        vision_language="transformers:google/siglip-base-patch16-224",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class BackboneSpec:
+    """`LIBRARY:MODEL`, with its published weights or those in `checkpoint`."""
+
+    name: str
+    checkpoint: Path | None = None
+
+    def parse(self) -> tuple[str, str]:
+        """The library and the model. A name with no library is a hub name or a local folder."""
+        library, colon, model = self.name.partition(":")
+        if not colon or Path(self.name).exists():
+            library = "timm" if self.name.startswith("timm/") else "transformers"
+            model = self.name.removeprefix("timm/")
+        if library not in LIBRARIES:
+            raise CbmError(f"Backbone {self.name!r}: the library must be one of {some(LIBRARIES)}.")
+        return library, str(Path(model).resolve()) if Path(model, "config.json").exists() else model
+
+    def recipe(self) -> Record:
+        library, model = self.parse()
+        if self.checkpoint is not None and not self.checkpoint.exists():
+            raise CbmError(f"The checkpoint {self.checkpoint} does not exist. Check the path.")
+        return {"model": f"{library}:{model}", "files": local_digests(self.checkpoint or model)}
+
+
+def local_digests(model: str | Path) -> list[str] | None:
+    """Digests of a model's files, so that retraining it changes the recipe; `None` on a hub."""
+    path = Path(model)
+    if not (path / "config.json").is_file() and not path.is_file():
+        return None
+    files = [path] if path.is_file() else sorted(path.glob("[!.]*"))
+    return [sha256(file)[:16] for file in files if file.is_file()]
