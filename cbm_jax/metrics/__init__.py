@@ -1,0 +1,1 @@
+"""ANEC and the other measures, on arrays."""

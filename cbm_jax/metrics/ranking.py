@@ -1,0 +1,42 @@
+"""How well each concept's score ranks the images that show it."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from cbm_jax.data.table import Table
+
+_ELEMENTS_AT_ONCE = 2**26
+
+
+class Ranking(NamedTuple):
+    """One value for each concept. A measure is NaN where the labels leave it undefined."""
+
+    positives: np.ndarray
+    auc: np.ndarray
+    average_precision: np.ndarray
+
+
+def rank_concepts(scores: Table, present: csr_array) -> Ranking:
+    """Holds only a band of the score matrix's columns at a time."""
+    band = max(1, _ELEMENTS_AT_ONCE // len(scores))
+    results: list[tuple[int, float, float]] = []
+    for start in range(0, scores.width, band):
+        columns = slice(start, start + band)
+        values = np.concatenate([rows[:, columns].copy() for _, rows in scores.batches()])
+        results += map(_rank, values.T, present[:, columns].toarray().T)
+    return Ranking(*map(np.array, zip(*results, strict=True)))
+
+
+def _rank(score: np.ndarray, truth: np.ndarray) -> tuple[int, float, float]:
+    """Equal scores are one step of the curves."""
+    positives, negatives = int(truth.sum()), int((~truth).sum())
+    if not positives:
+        return 0, np.nan, np.nan
+    order = np.argsort(-score)
+    seen = np.append(np.flatnonzero(np.diff(score[order])) + 1, len(score))
+    hits = np.cumsum(truth[order])[seen - 1]
+    area = np.trapezoid(np.append(0, hits), np.append(0, seen - hits))
+    precision = np.diff(hits, prepend=0) @ (hits / seen) / positives
+    return positives, area / (positives * negatives) if negatives else np.nan, precision

@@ -1,0 +1,77 @@
+"""Finding the λ at which a solution has a given number of non-zero weights."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from cbm_jax.solver.path import LONGEST_STRIDE, descend, paper_lambdas
+from cbm_jax.solver.problem import Problem, Solution
+
+_SLACK = 0.05  # how far above its target a solution may be
+_ROUGH_TRIES = 3  # near the target, before only certified solutions are trusted
+_NARROWEST = 1e-3  # in log λ: the count jumps over the window here, as with duplicate columns
+_SLOPES = (0.3, 3.0)  # bounds on −d log(non-zeros) / d log λ
+
+
+def on_paper_grid(problem: Problem, counts: list[int]) -> Iterator[Solution]:
+    """For each rising count, the first of the paper's 50 solutions to reach it, or the last."""
+    solutions = descend(problem, paper_lambdas(problem))
+    solution = problem.null
+    for wanted in counts:
+        while solution.nonzeros < wanted and (following := next(solutions, None)):
+            solution = following
+        yield solution
+
+
+def by_search(problem: Problem, counts: list[int], floor: float) -> Iterator[Solution]:
+    """For each rising count, a solution just above it, or the one at λ = `floor` if none is.
+
+    The count is close to a power of λ, so a secant in logs aims well. Solutions on the way are
+    rough: only one that lands in the window is solved to the tolerance.
+    """
+    trail = [(problem.lam_max, 0)]
+    solution = problem.null
+    for wanted in counts:
+        if solution.lam > floor or solution.nonzeros >= wanted:
+            solution = _search(problem, solution, wanted, floor, trail)
+        yield solution
+
+
+def _search(
+    problem: Problem, solution: Solution, wanted: int, floor: float, trail: list[tuple[float, int]]
+) -> Solution:
+    most = math.floor(wanted * (1 + _SLACK))
+    aim = (wanted + most) / 2
+    sparse, dense = problem.lam_max, None  # the closest certified ones on either side
+    near_misses = 0
+    while True:
+        lam = max(_aim(trail, aim), LONGEST_STRIDE * solution.lam, floor)
+        if lam >= sparse or (dense and lam <= dense.lam):
+            lam = math.sqrt(sparse * (dense.lam if dense else max(floor, sparse / 4)))
+        elif dense:  # stay well inside the bracket, so that it shrinks whatever the secant says
+            inset = (sparse / dense.lam) ** 0.2
+            lam = min(max(lam, dense.lam * inset), sparse / inset)
+        near_misses += lam > LONGEST_STRIDE * solution.lam
+        solution = problem.solve(solution, lam, rough=True)
+        if wanted <= solution.nonzeros <= most or lam <= floor or near_misses > _ROUGH_TRIES:
+            solution = problem.solve(solution, lam)
+            if solution.nonzeros < wanted:
+                sparse = lam
+            else:
+                dense = solution
+        trail.append((lam, solution.nonzeros))
+        if dense and (dense.nonzeros <= most or math.log(sparse / dense.lam) < _NARROWEST):
+            return dense
+        if sparse <= floor:
+            return solution
+
+
+def _aim(trail: list[tuple[float, int]], aim: float) -> float:
+    """The λ at which the line through the last point and a distinct earlier one reaches `aim`."""
+    lam, nonzeros = trail[-1]
+    if not nonzeros:
+        return 0.0
+    earlier = ((math.log(a / lam), n) for a, n in reversed(trail) if n)
+    slopes = (math.log(nonzeros / n) / gap for gap, n in earlier if abs(gap) > 0.1)
+    return lam * (nonzeros / aim) ** (1 / float(np.clip(next(slopes, 1.0), *_SLOPES)))
