@@ -1,0 +1,1 @@
+"""Flax NNX modules, the one training loop, and fitted models."""
