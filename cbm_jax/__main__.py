@@ -1,0 +1,3 @@
+from cbm_jax.cli import main
+
+main()

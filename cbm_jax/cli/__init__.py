@@ -1,0 +1,54 @@
+"""The `cbm` command. Each module parses, calls the library and prints; heavy imports wait."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import typer
+
+from cbm_jax.cli import anec, concepts, demo, explain, importing, precompute, run, startup, sweep
+from cbm_jax.errors import CbmError, CbmWarning
+from cbm_jax.progress import console
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.callback()(startup.cbm)
+for command in (
+    demo.demo,
+    run.run,
+    explain.explain,
+    anec.anec,
+    sweep.sweep,
+    precompute.annotate,
+    precompute.embed,
+    run.train,
+    run.evaluate,
+):
+    app.command()(command)
+app.command("import")(importing.import_)
+app.add_typer(concepts.app, name="concepts")
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """A user's mistake is one message and exit status 2."""
+    shown: set[str] = set()
+
+    def show(message: Warning | str, *_: Any, **__: Any) -> None:
+        if str(message) not in shown:
+            shown.add(str(message))
+            console.print(f"Warning: {message}", style="yellow")
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", CbmWarning)
+        warnings.showwarning = show
+        try:
+            app(args, prog_name="cbm")
+        except (CbmError, OSError) as error:
+            console.print(f"Error: {error}", style="red")
+            sys.exit(2)

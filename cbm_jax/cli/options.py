@@ -1,0 +1,98 @@
+"""Options that several commands share, and printing."""
+
+import tomllib
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.console import Console, RenderableType
+
+from cbm_jax.errors import CbmError
+
+if TYPE_CHECKING:
+    from cbm_jax.pipeline.config import Config
+
+ConfigFile = Annotated[
+    Path | None, typer.Argument(metavar="[CONFIG]", help="A TOML file. Options override it.")
+]
+RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
+Images = Annotated[
+    Path | None, typer.Option(help="A folder of class folders, or of splits of them.")
+]
+Concepts = Annotated[Path | None, typer.Option(help="Concepts by class (JSON), or a flat list.")]
+Store = Annotated[Path | None, typer.Option(help="The store of precomputed arrays.")]
+Out = Annotated[Path | None, typer.Option(help="The folder for the results.")]
+Preset = Annotated[
+    str | None, typer.Option(help="The models: paper (the default), or light for a CPU.")
+]
+Backbone = Annotated[
+    str | None, typer.Option(help="Replaces the preset's, as in timm:resnet18.a1_in1k.")
+]
+Checkpoint = Annotated[Path | None, typer.Option(help="Local weights for the backbone.")]
+Detector = Annotated[
+    str | None, typer.Option(help="Replaces the preset's: a hub name or a folder.")
+]
+Prompts = Annotated[
+    str | None,
+    typer.Option(help="Ask each image about its own class's concepts, or all: class | all."),
+]
+Device = Annotated[
+    str | None, typer.Option(help="For PyTorch. By default the GPU, if there is one.")
+]
+Method = Annotated[str | None, typer.Option(help="vlg-cbm (the default) or random.")]
+Seed = Annotated[int | None, typer.Option(help="Decides the validation split and the training.")]
+Nec = Annotated[str | None, typer.Option(metavar="N,N,…", help="The targets. [default: 5,10,…,30]")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the results in --out.")]
+Changes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="Any config key, as in train.epochs=20. Repeatable."
+    ),
+]
+
+_KEY_OF_OPTION = {
+    "backbone": "embed.backbone",
+    "checkpoint": "embed.checkpoint",
+    "detector": "annotate.detector",
+    "prompts": "annotate.prompts",
+    "nec": "head.nec",
+}
+
+
+def configure(file: Path | None, changes: list[str] | None, **options: Any) -> "Config":
+    """The config in `file`, changed by `--set` and then by the named options."""
+    from cbm_jax.pipeline.config import read_config
+
+    if options.get("nec") is not None:
+        options["nec"] = parse_values(options["nec"])
+    given = {_KEY_OF_OPTION.get(k, k): v for k, v in options.items() if v is not None}
+    pairs = (split_pair(change, "--set") for change in changes or [])
+    return read_config(file, {key: _parse_value(text) for key, text in pairs} | given)
+
+
+def split_pair(text: str, option: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise CbmError(f"{option} takes KEY=VALUE, not {text!r}.")
+    return key.strip(), value
+
+
+def parse_values(text: str) -> list[Any]:
+    return [_parse_value(part) for part in text.strip("[]").split(",")]
+
+
+def _parse_value(text: str) -> Any:
+    """A TOML value; anything else is a string, so that it needs no quotes."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text.strip()
+
+
+def show(result: RenderableType) -> None:
+    """Print a result on standard output; of several hosts, the first does."""
+    from cbm_jax import devices
+
+    if devices.is_main_host():
+        console = Console(markup=False, highlight=False, emoji=False)
+        console.print(result, soft_wrap=isinstance(result, str))

@@ -1,0 +1,61 @@
+"""`cbm embed` and `cbm annotate`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from cbm_jax.cli import options as o
+from cbm_jax.cli.startup import parse_part
+
+if TYPE_CHECKING:
+    from cbm_jax.data.entry import Entry
+
+Shard = Annotated[str, typer.Option(metavar="I/N", help="Do one of N parts of the work, from 0.")]
+
+
+def embed(
+    file: o.ConfigFile = None,
+    images: o.Images = None,
+    store: o.Store = None,
+    preset: o.Preset = None,
+    backbone: o.Backbone = None,
+    checkpoint: o.Checkpoint = None,
+    device: o.Device = None,
+    shard: Shard = "0/1",
+    changes: o.Changes = None,
+) -> None:
+    """Store the backbone's features of images and crops.
+
+    Crops are cut from detections, so they are embedded only after `cbm annotate`.
+    """
+    from cbm_jax.pipeline import fill
+
+    model = {"preset": preset, "backbone": backbone, "checkpoint": checkpoint, "device": device}
+    config = o.configure(file, changes, images=images, store=store, **model)
+    for entry in fill.embed(config, parse_part(shard, "--shard")):
+        _report(entry)
+
+
+def annotate(
+    file: o.ConfigFile = None,
+    images: o.Images = None,
+    concepts: o.Concepts = None,
+    store: o.Store = None,
+    preset: o.Preset = None,
+    detector: o.Detector = None,
+    prompts: o.Prompts = None,
+    device: o.Device = None,
+    shard: Shard = "0/1",
+    changes: o.Changes = None,
+) -> None:
+    """Store a detector's boxes of concepts in images."""
+    from cbm_jax.pipeline import fill
+
+    model = {"preset": preset, "detector": detector, "prompts": prompts, "device": device}
+    config = o.configure(file, changes, images=images, concepts=concepts, store=store, **model)
+    _report(fill.annotate(config, parse_part(shard, "--shard")))
+
+
+def _report(entry: "Entry | None") -> None:
+    pending = "This shard is done. The last one to finish completes the entry."
+    typer.echo(f"{entry.path}: {entry.summary()}" if entry else pending)

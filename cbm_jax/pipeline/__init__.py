@@ -1,0 +1,1 @@
+"""The config, the order of the stages, and what is already done."""

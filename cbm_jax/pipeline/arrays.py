@@ -1,0 +1,40 @@
+"""ANEC of anyone's concept activations, from a file to a folder of results."""
+
+from pathlib import Path
+
+import numpy as np
+
+from cbm_jax import devices
+from cbm_jax.data import run_folder
+from cbm_jax.data.arrays import read_bundle
+from cbm_jax.data.entry import Record
+from cbm_jax.data.files import staged, write_json
+from cbm_jax.errors import CbmError
+from cbm_jax.methods.base import HeadSettings
+from cbm_jax.metrics.anec import anec, anec_record
+from cbm_jax.report.plots import plot_anec
+
+_NAMES = ("X_train", "y_train", "X_test", "y_test")
+
+
+def anec_of_file(data: Path, out: Path, settings: HeadSettings, overwrite: bool) -> Record:
+    if run_folder.is_run(out):
+        raise CbmError(f"{out} holds a run. Name another --out.")
+    if not overwrite:
+        run_folder.require_no_results(out)
+    arrays = read_bundle(data, _NAMES)
+    try:
+        result = anec(*(arrays[name] for name in _NAMES), **settings.model_dump())
+    except CbmError as error:
+        raise CbmError(f"{data}: {error}") from error
+
+    metrics = anec_record(result.accuracy, result.heads, settings.nec)
+    saved: Record = {"mean": result.mean, "std": result.std}
+    for nec, head in result.heads.items():
+        saved |= {"classes": head.classes, f"weight_{nec}": head.weight, f"bias_{nec}": head.bias}
+    if devices.is_main_host():
+        with staged(out / "heads.npz") as draft:
+            np.savez_compressed(draft, **saved)
+        plot_anec(metrics, out / run_folder.PLOT)
+        write_json(out / run_folder.METRICS, metrics)
+    return metrics

@@ -1,0 +1,123 @@
+"""An experiment's config: a TOML file, with changes from the command line or from Python."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Discriminator, Field, NonNegativeInt, PositiveInt, Tag, field_validator
+
+from cbm_jax.data.download import fetch
+from cbm_jax.data.files import read_text
+from cbm_jax.errors import CbmError
+from cbm_jax.methods.experiment import Experiment
+from cbm_jax.methods.settings import Settings, dotted, validated, with_changes
+from cbm_jax.precompute.specs import PRESETS, BackboneSpec, Prompts
+
+_PATH_KEYS = ("images", "concepts", "class_names", "store", "out", "embed.checkpoint")
+
+
+class PinnedFile(Settings):
+    url: str = Field(pattern="^https?://")
+    sha256: str = Field(pattern="^[0-9a-f]{64}$")
+
+
+File = Annotated[
+    Annotated[PinnedFile, Tag("[pinned]")] | Annotated[Path, Tag("[path]")],
+    Discriminator(lambda value: "[path]" if isinstance(value, str | Path) else "[pinned]"),
+]
+
+
+class EmbedSettings(Settings):
+    backbone: str | None = None
+    checkpoint: Path | None = None
+    dtype: Literal["float32", "float16", "bfloat16"] = "float32"
+    crops: NonNegativeInt = 2
+    batch_size: PositiveInt | None = None
+
+
+class AnnotateSettings(Settings):
+    detector: str | None = None
+    prompts: Prompts | None = None
+    floor: float | None = Field(default=None, ge=0, lt=1)
+    test: bool = False
+    batch_size: PositiveInt | None = None
+
+
+class UseSettings(Settings):
+    """Entries by name, where a store has several."""
+
+    features: str | None = None
+    labels: str | None = None
+
+
+class SweepSettings(Settings):
+    grid: dict[str, list[Any]] = Field(default_factory=dict)
+    folds: int | None = Field(default=None, ge=2)
+    vmap: bool | None = None
+
+    @field_validator("grid", mode="before")
+    @classmethod
+    def _flatten(cls, grid: Any) -> Any:
+        return dotted(grid) if isinstance(grid, Mapping) else grid
+
+
+class Config(Experiment):
+    """`docs/config.md` describes each setting."""
+
+    images: Path | None = None
+    concepts: File | None = None
+    class_names: File | None = None
+    store: Path | None = None
+    out: Path | None = None
+    preset: Literal["paper", "light"] = "paper"
+    device: str | None = None
+    baselines: bool = True
+    embed: EmbedSettings = EmbedSettings()
+    annotate: AnnotateSettings = AnnotateSettings()
+    use: UseSettings = UseSettings()
+    sweep: SweepSettings = SweepSettings()
+
+    @property
+    def backbone(self) -> BackboneSpec:
+        preset = PRESETS[self.preset]
+        name = preset.vision_language if self.embed.backbone == "clip" else self.embed.backbone
+        return BackboneSpec(name or preset.backbone, self.embed.checkpoint)
+
+    @property
+    def detector(self) -> str:
+        return self.annotate.detector or PRESETS[self.preset].detector
+
+    @property
+    def store_path(self) -> Path:
+        return self.store or self.required("out", "or --store ") / "store"
+
+    def required(self, key: str, alternative: str = "") -> Any:
+        if getattr(self, key) is None:
+            raise CbmError(
+                f"Give --{key} {alternative}on the command line, or set it in the config."
+            )
+        return getattr(self, key)
+
+
+def read_config(path: Path | None, changes: Mapping[str, Any]) -> Config:
+    """Paths in the file are relative to it. `changes` have dotted keys."""
+    try:
+        values = {} if path is None else tomllib.loads(read_text(path))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise CbmError(f"{path} is not valid TOML: {error}.") from error
+    if path is not None:
+        written = {
+            k: v for k, v in dotted(values).items() if k in _PATH_KEYS and isinstance(v, str)
+        }
+        values = with_changes(
+            values, {k: path.parent / Path(v).expanduser() for k, v in written.items()}
+        )
+    values = with_changes(
+        values, {key: value for key, value in changes.items() if value is not None}
+    )
+    return validated(Config, values, "The settings" if path is None else str(path))
+
+
+def local_path(file: Path | PinnedFile) -> Path:
+    return file if isinstance(file, Path) else fetch(file.url, file.sha256)

@@ -1,0 +1,68 @@
+"""Plots, drawn without pyplot so that no backend or global state is touched."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from cbm_jax.data.entry import Record
+from cbm_jax.data.files import staged
+from cbm_jax.report.tables import anec_title
+from cbm_jax.studies.sweep import SweepResult, label
+
+_BLUE, _ORANGE, _GREY = "#0072b2", "#d55e00", "#666666"
+
+
+def plot_anec(metrics: Record, path: Path) -> None:
+    """Accuracy against NEC, beside any baselines."""
+    baselines = metrics.get("baselines", {})
+    curves = [(metrics.get("method", "sparse head"), metrics["anec"], _BLUE)]
+    if baselines:
+        curves.append(("random CBL", baselines["random"]["anec"], _ORANGE))
+    with _axes(path, height=3.8) as axes:
+        for name, anec, colour in curves:
+            axes.plot([int(nec) for nec in anec], list(anec.values()), "o-", c=colour, label=name)
+        if baselines:
+            axes.axhline(baselines["probe"]["accuracy"], c=_GREY, ls="--", label="dense probe")
+        ticks = sorted(
+            {int(nec) for _, anec, _ in curves for nec in anec} | {*metrics["unreached"]}
+        )
+        axes.set(title=anec_title(metrics), xlabel="NEC (non-zero weights per class)", xticks=ticks)
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def plot_sweep(result: SweepResult, path: Path) -> None:
+    """Each setting's mean and deviation, on validation and on test."""
+    rows = result.summary
+    names = [label({key: row[key] for key in result.best}) or "all runs" for row in rows]
+    with _axes(path, height=1.6 + 0.32 * len(rows)) as axes:
+        for split, name, colour, shift in (
+            ("val", "validation", _BLUE, -1),
+            ("test", "test", _GREY, 1),
+        ):
+            means, spreads = zip(
+                *((row[split], row[f"{split}_std"] or 0) for row in rows), strict=True
+            )
+            heights = [i + 0.12 * shift for i in range(len(rows))]
+            axes.errorbar(means, heights, xerr=spreads, fmt="o", c=colour, label=name)
+        axes.set_yticks(range(len(rows)), [name.replace("train.", "") for name in names])
+        axes.set(xlabel=f"Mean accuracy at NEC {', '.join(map(str, result.scored_nec))}")
+        axes.set_ylim(len(rows) - 0.5, -0.5)
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+
+
+@contextmanager
+def _axes(path: Path, height: float) -> Iterator[Axes]:
+    with matplotlib.rc_context({"text.parse_math": False}):
+        figure = Figure(figsize=(6, height))
+        axes = figure.subplots()
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+        yield axes
+        axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+        with staged(path) as draft:
+            figure.savefig(draft, dpi=150, bbox_inches="tight")
