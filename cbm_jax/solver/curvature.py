@@ -1,17 +1,20 @@
 """Each class's block of the Hessian on its working set, estimated from a sample of rows."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from cbm_jax.data.table import Moments
 from cbm_jax.solver.design import Chunk, Design
-from cbm_jax.solver.loss import Params, SparseParams
+from cbm_jax.solver.loss import GROUP, Params, SparseParams, slot_group
+from cbm_jax.solver.working_set import WorkingSet
 
-_SAMPLES_PER_SLOT = 8
+_SAMPLES_PER_SLOT = 4
+_LEAST_SAMPLES = 256
 _RUN = 32
 _LEAST_VARIANCE = 0.01  # as a share of the concept's variance over all rows
 _RIDGE = 1e-4
@@ -27,39 +30,35 @@ class Curvature(NamedTuple):
     centre: Float[Array, "classes slots"]
     mass: Float[Array, " classes"]
 
-    def times(self, step: Params) -> Params:
-        shift = self.mass * (step.bias + (self.centre * step.weight).sum(axis=1))
-        spread = (self.block * step.weight.T).sum(axis=1).T
-        return Params(spread + self.centre * shift[:, None], shift)
-
-    def scaled(self, factor: Array) -> "Curvature":
-        return Curvature(factor * self.block, self.centre, factor * self.mass)
-
 
 def estimate_curvature(
-    design: Design, params: Params | SparseParams, slots: np.ndarray, moments: Moments
+    design: Design, chosen: WorkingSet, params: np.ndarray, moments: Moments
 ) -> Curvature:
-    origin = moments.mean[slots]
-    mass, first, second = design.total(_sampled_moments, params, slots, origin)
+    origin, std = map(chosen.by_slot, moments)
+    sums = design.total(_sampled_moments, chosen.for_logits(params), chosen.as_sparse(params), origin)
+    mass, first, second = sums
     mass = np.maximum(mass, np.finfo(mass.dtype).eps ** 2)
     offset = first / mass[:, None]
-    block = second - first[:, :, None] * offset[:, None, :]
+    used = slice(chosen.width)
+    lower = np.tril(second[:, used, used] - first[:, used, None] * offset[:, None, used])
     # The sample can miss all the rows on which a rare concept varies, or all that tell two apart.
-    diagonal = np.einsum("cjj->cj", block)
-    least = _LEAST_VARIANCE * mass[:, None] * moments.std[slots] ** 2
-    diagonal[:] = np.maximum(diagonal, least) * (1 + _RIDGE)
-    return jax.device_put(Curvature(block.transpose(1, 2, 0), origin + offset, mass))
+    diagonal = np.einsum("cjj->cj", lower)
+    least = _LEAST_VARIANCE * mass[:, None] * std[:, used] ** 2
+    diagonal[:] = np.maximum(diagonal, least) * (1 + _RIDGE) / 2
+    block = np.zeros((chosen.capacity, chosen.capacity, len(mass)), mass.dtype)
+    block[used, used] = (lower + lower.swapaxes(1, 2)).transpose(1, 2, 0)
+    return jax.device_put(Curvature(block, origin + offset, mass))
 
 
 def _sampled_moments(
     chunk: Chunk,
     params: Params | SparseParams,
-    slots: Int[Array, "classes slots"],
+    layout: SparseParams,
     origin: Float[Array, "classes slots"],
 ) -> tuple[Array, Array, Array]:
-    """For each class, the sums over rows of h, h·x and h·xxᵀ, where h = p(1 − p)."""
+    """For each class, the sums over rows of h = p(1 − p), h·x and h·xxᵀ's lower triangle."""
     x = chunk.data if chunk.steps is None else jax.lax.map(chunk.concepts, chunk.data)
-    count = _SAMPLES_PER_SLOT * max(slots.shape[1], 32)
+    count = max(_SAMPLES_PER_SLOT * origin.shape[1], _LEAST_SAMPLES)
 
     def variances(block: tuple[Array, Array]) -> Array:
         p = jax.nn.softmax(params.logits(block[0]), axis=0)
@@ -69,13 +68,21 @@ def _sampled_moments(
         variance, concepts, centre = own
         mass, rows = _systematic_sample(variance, count)
         block, row = jnp.divmod(rows, x.shape[2])
-        where = (block[None], concepts[:, None], row[None])
-        sample = x.at[where].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        sample -= centre[:, None]
-        return mass, mass * sample.mean(axis=1), mass / count * (sample @ sample.T)
 
-    by_class = jax.lax.map(variances, (x, chunk.weights)).swapaxes(0, 1).reshape(len(slots), -1)
-    return jax.lax.map(of_class, (by_class, slots, origin), batch_size=_classes_at_once())
+        def add_group(group: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+            put = partial(jax.lax.dynamic_update_slice_in_dim, start_index=group * GROUP, axis=0)
+            where = (block, slot_group(concepts, group)[:, None], row)
+            values = x.at[where].get(mode="promise_in_bounds", wrap_negative_indices=False)
+            values -= slot_group(centre, group)[:, None]
+            sample = put(sums[0], values)
+            return sample, put(sums[1], values @ sample.T)
+
+        empty = tuple(jnp.zeros((len(concepts), n), x.dtype) for n in (count, len(concepts)))
+        sample, products = jax.lax.fori_loop(0, layout.wanted, add_group, empty)
+        return mass, mass * sample.mean(axis=1), mass / count * products
+
+    by_class = jax.lax.map(variances, (x, chunk.weights)).swapaxes(0, 1).reshape(len(origin), -1)
+    return jax.lax.map(of_class, (by_class, layout.slots, origin), batch_size=_classes_at_once())
 
 
 def _systematic_sample(weights: Array, count: int) -> tuple[Array, Array]:

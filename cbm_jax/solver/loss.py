@@ -12,7 +12,7 @@ GROUP = 8  # slots that are multiplied at a time
 
 
 class Params(NamedTuple):
-    """Weights (classes × concepts, or classes × slots) and biases, or a gradient in them."""
+    """Weights (classes × concepts) and biases, or a gradient in them."""
 
     weight: Any
     bias: Any
@@ -36,7 +36,7 @@ class SparseParams(NamedTuple):
 
     def logits(self, x: Float[Array, "concepts rows"]) -> Float[Array, "classes rows"]:
         def add_group(group: Array, logits: Array) -> Array:
-            slots, weight = _group(self.slots, group), _group(self.weight, group)
+            slots, weight = slot_group(self.slots, group), slot_group(self.weight, group)
             # Unrolled, this is one fused loop; as a reduction it would copy the gathered rows.
             return logits + sum(_rows(x, slots[:, j]) * weight[:, j, None] for j in range(GROUP))
 
@@ -54,18 +54,18 @@ def loss_and_gradient(chunk: Chunk, params: Params | SparseParams) -> tuple[Arra
     return sum_over_blocks(term, chunk)
 
 
-def loss_and_slot_gradient(chunk: Chunk, params: SparseParams) -> tuple[Array, Params]:
-    """The loss, and its gradient in the wanted slots."""
+def loss_and_slot_gradient(chunk: Chunk, params: SparseParams) -> tuple[Array, Array]:
+    """The loss, and its gradient in the wanted slots and, as a last column, the bias."""
 
-    def term(x: Array, labels: Array, weights: Array) -> tuple[Array, Params]:
+    def term(x: Array, labels: Array, weights: Array) -> tuple[Array, Array]:
         loss, residual = _cross_entropy(params.logits(x), labels, weights)
 
         def set_group(group: Array, gradient: Array) -> Array:
-            part = jnp.einsum("cjn,cn->cj", _rows(x, _group(params.slots, group)), residual)
+            part = jnp.einsum("cjn,cn->cj", _rows(x, slot_group(params.slots, group)), residual)
             return jax.lax.dynamic_update_slice_in_dim(gradient, part, group * GROUP, axis=1)
 
         gradient = jax.lax.fori_loop(0, params.wanted, set_group, jnp.zeros_like(params.weight))
-        return loss, Params(gradient, residual.sum(axis=1))
+        return loss, jnp.column_stack([gradient, residual.sum(axis=1)])
 
     return sum_over_blocks(term, chunk)
 
@@ -88,8 +88,8 @@ def _cross_entropy(
     return loss, jnp.where(is_label, -wrong_mass, wrong) * (weights / (1 + excess))
 
 
-def _group(array: Array, group: Array) -> Array:
-    return jax.lax.dynamic_slice_in_dim(array, group * GROUP, GROUP, axis=1)
+def slot_group(array: Array, group: Array) -> Array:
+    return jax.lax.dynamic_slice_in_dim(array, group * GROUP, GROUP, axis=-1)
 
 
 def _rows(x: Array, index: Array) -> Array:

@@ -1,7 +1,9 @@
 """Solving at one λ: rounds of accelerated Newton steps on a working set, each then certified."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import jax
@@ -22,11 +24,13 @@ from cbm_jax.solver.penalty import Penalty
 from cbm_jax.solver.working_set import WorkingSet
 
 # Steps in each round. The first is short, because a new λ moves the support and the curvature.
-_ROUNDS = (3, 12, 25)
+_ROUNDS = (3, 15, 20)
+_ROUGH_ROUNDS = (4, 3)
+_ROUGH_KKT = 0.4
 # Stop a little inside the tolerance, so that a judge with more bits agrees.
 _MARGIN = 0.95
 # Each Newton step is solved to this share of the current violation. Momentum amplifies the rest.
-_STEP_ACCURACY = 0.05
+_STEP_ACCURACY = 0.15
 
 _OPTIMIZER = accelerate(proximal_newton())
 
@@ -45,11 +49,18 @@ class Solution(NamedTuple):
         return int(np.count_nonzero(self.params.weight))
 
 
+class _Pass(NamedTuple):
+    loss: float
+    gradient: np.ndarray  # on the working set
+    dense: Any  # the gradient in every weight, or `None`
+
+
 class _Momentum(NamedTuple):
     """What one round hands to the next."""
 
-    state: MomentumState
-    working_set: WorkingSet
+    velocity: Params  # dense
+    steps: int
+    damping: float
 
 
 @dataclass(frozen=True)
@@ -86,13 +97,12 @@ class Problem:
 
         prior = np.log(np.bincount(labels, weights))
         zeros = np.zeros((len(prior), table.width), table.dtype)
-        params = Params(zeros, (prior - prior.mean()).astype(table.dtype))
-        loss, gradient = self.design.total(loss_and_gradient, params)
-        urge = self.penalty(0.0).violation(zeros, gradient.weight) * (self.moments.std > 0)
+        null = self.evaluate(Params(zeros, (prior - prior.mean()).astype(table.dtype)), np.inf)
+        urge = self.penalty(0.0).violation(zeros, null.gradient.weight) * (self.moments.std > 0)
         if not urge.any():
             raise CbmError(f"No column of {table.name} varies with the labels: nothing to fit.")
         self.lam_max = float(urge.max()) / options.l1_ratio
-        self.null = Solution(params, loss, gradient, self.lam_max, 0.0)
+        self.null = null._replace(lam=self.lam_max, kkt=0.0)
 
     def penalty(self, lam: float, support: np.ndarray | None = None) -> Penalty:
         """The elastic net at `lam`; with a `support`, its ridge term alone, on that support."""
@@ -103,7 +113,8 @@ class Problem:
 
     def evaluate(self, params: Params, lam: float) -> Solution:
         """A starting point at any `params`."""
-        loss, gradient = self.design.total(loss_and_gradient, params)
+        chosen = WorkingSet.choose(params.weight, params.weight, self.penalty(0.0))
+        loss, _, gradient = self._pass(chosen, chosen.gather(params), dense=True)
         return Solution(params, loss, gradient, lam, np.inf)
 
     def solve(
@@ -113,50 +124,61 @@ class Problem:
         support: np.ndarray | None = None,
         rough: bool = False,
     ) -> Solution:
-        """The solution at `lam`. A `rough` one, from a single round, has about the right NEC."""
+        """The solution at `lam`. A `rough` one, from a round or two, has about the right NEC."""
         penalty = self.penalty(lam, support)
         goal = _MARGIN * self.options.tol
         best = point = _certified(start.params, start.loss, start.gradient, penalty, lam)
-        left = min(_ROUNDS[0], self.options.max_iter) if rough else self.options.max_iter
-        rounds, momentum = iter(_ROUNDS), None
-        while point.kkt > goal and left > 0:
-            most = int(min(next(rounds, _ROUNDS[-1]), left))
-            point, momentum, steps = self._round(point, penalty, goal * lam, most, momentum)
-            best, left = point if rough or point.kkt < best.kkt else best, left - max(steps, 1)
+        left, momentum = math.ceil(self.options.max_iter), None
+        rounds = chain(_ROUNDS[start.lam == lam :], repeat(_ROUNDS[-1]))
+        for most in _ROUGH_ROUNDS if rough else rounds:
+            if left <= 0 or point.kkt <= (_ROUGH_KKT if rough and momentum else goal):
+                break
+            point, momentum, steps = self._round(point, penalty, goal * lam, min(most, left), momentum)
+            best = point if rough or point.kkt < best.kkt else best
+            left -= steps
         return best
 
     def _round(
         self, start: Solution, penalty: Penalty, goal: float, most: int, carried: _Momentum | None
     ) -> tuple[Solution, _Momentum, int]:
+        """Up to `most` steps on one working set, with one estimate of the curvature."""
         chosen = WorkingSet.choose(start.params.weight, start.gradient.weight, penalty)
-        params, gradient = chosen.gather(start.params), chosen.gather(start.gradient)
-        curvature = estimate_curvature(
-            self.design, chosen.for_pass(params), chosen.slots, self.moments
-        )
-        step = partial(_step, curvature, jax.device_put(chosen.restrict(penalty)))
-        state = _resume(params, chosen, carried)
-        loss = start.loss
-        dense: Params | None = start.gradient
+        params = chosen.gather(start.params)
+        curvature = estimate_curvature(self.design, chosen, params, self.moments)
+        by_slot = penalty._replace(allowed=chosen.by_slot(penalty.allowed))
+        step = partial(_step, curvature, jax.device_put(by_slot))
+        latest = _Pass(start.loss, chosen.gather(start.gradient), start.gradient)
+
+        state = _OPTIMIZER.init(params)
+        if carried and carried.steps:
+            # The gradient has to be extrapolated in the new slots too, which takes one more pass.
+            velocity = chosen.gather(carried.velocity)
+            behind = self._pass(chosen, params - velocity, dense=False)
+            change = latest.gradient - behind.gradient
+            state = state._replace(velocity=Point(velocity, change), count=carried.steps)
+        if carried:
+            state = state._replace(damping=carried.damping)
 
         for steps in range(most + 1):
-            proposal, state, violation = step(state, params, loss, gradient)
+            proposal, state, violation = step(state, params, latest.loss, latest.gradient)
             if steps == most or (steps and float(violation) <= goal):
                 break
-            params, dense = jax.device_get(proposal), None
+            params = jax.device_get(proposal)
             # A pass that is likely the round's last is made dense, to serve as its certificate.
-            if steps == most - 1 or float(violation) <= 1.3 * goal or not chosen.sparse:
-                loss, dense = self.design.total(loss_and_gradient, chosen.for_pass(params))
-                gradient = chosen.gather(dense)
-            else:
-                loss, padded = self.design.total(loss_and_slot_gradient, chosen.for_pass(params))
-                gradient = Params(padded.weight[:, : chosen.slots.shape[1]], padded.bias)
+            latest = self._pass(chosen, params, steps == most - 1 or float(violation) <= 1.2 * goal)
 
         state = jax.device_get(state)
-        params = state.best.params
-        if dense is None or not state.accepted:
-            loss, dense = self.design.total(loss_and_gradient, chosen.for_pass(params))
-        end = _certified(chosen.scatter(params), loss, dense, penalty, start.lam)
-        return end, _Momentum(state, chosen), steps
+        if latest.dense is None or not state.accepted:
+            latest = self._pass(chosen, state.best.params, dense=True)
+        end = _certified(chosen.scatter(state.best.params), latest.loss, latest.dense, penalty, start.lam)
+        return end, _Momentum(chosen.scatter(state.velocity.params), state.count, state.damping), steps
+
+    def _pass(self, chosen: WorkingSet, params: np.ndarray, dense: bool) -> _Pass:
+        if dense or not chosen.sparse:
+            loss, gradient = self.design.total(loss_and_gradient, chosen.for_logits(params))
+            return _Pass(loss, chosen.gather(gradient), gradient)
+        loss, on_slots = self.design.total(loss_and_slot_gradient, chosen.as_sparse(params))
+        return _Pass(loss, on_slots, None)
 
     def head(self, solution: Solution) -> Head:
         """The public form of a solution, with a warning if it missed the tolerance."""
@@ -202,36 +224,25 @@ def _certified(
     return Solution(params, loss, gradient, lam, float(_violation(params, gradient, penalty)) / lam)
 
 
-def _resume(params: Params, chosen: WorkingSet, carried: _Momentum | None) -> MomentumState:
-    """A fresh state, with the last round's momentum and damping moved onto the new slots."""
-    state = _OPTIMIZER.init(params)
-    if carried is None:
-        return state
-    last = carried.state
-    moving, slope = (chosen.gather(carried.working_set.scatter(v)) for v in last.velocity)
-    moving = moving._replace(weight=moving.weight * (params.weight != 0))
-    return state._replace(velocity=Point(moving, slope), count=last.count, damping=last.damping)
-
-
 @jax.jit
 def _step(
     curvature: Curvature,
     penalty: Penalty,
     state: MomentumState,
-    params: Params,
+    params: Array,
     loss: Array,
-    gradient: Params,
-) -> tuple[Params, MomentumState, Array]:
-    """Judge `params`. Returns the next proposal, the state, and the best point's violation."""
-    value = loss + penalty.value(params.weight)
-    accuracy = _STEP_ACCURACY * _violation(params, gradient, penalty)
+    gradient: Array,
+) -> tuple[Array, MomentumState, Array]:
+    """Judge `params`. Returns the next proposal, the state, and the violation at `params`."""
+    here, slope = (Params(array[:, :-1], array[:, -1]) for array in (params, gradient))
+    violation = _violation(here, slope, penalty)
     updates, state = _OPTIMIZER.update(
         gradient,
         state,
         params,
-        value=value,
+        value=loss + penalty.value(here.weight),
         curvature=curvature,
         penalty=penalty,
-        accuracy=accuracy,
+        accuracy=_STEP_ACCURACY * violation,
     )
-    return optax.apply_updates(params, updates), state, _violation(*state.best, penalty)
+    return optax.apply_updates(params, updates), state, violation

@@ -43,15 +43,18 @@ def _search(
 ) -> Solution:
     most = math.floor(wanted * (1 + _SLACK))
     aim = (wanted + most) / 2
-    sparse, dense = problem.lam_max, None  # the closest certified ones on either side
+    if wanted <= solution.nonzeros <= most:
+        return solution
+    # The closest certified solutions on either side. Rough ones could close a false bracket.
+    sparse, dense = (solution.lam, None) if solution.nonzeros < wanted else (problem.lam_max, solution)
     near_misses = 0
     while True:
-        lam = max(_aim(trail, aim), LONGEST_STRIDE * solution.lam, floor)
-        if lam >= sparse or (dense and lam <= dense.lam):
-            lam = math.sqrt(sparse * (dense.lam if dense else max(floor, sparse / 4)))
-        elif dense:  # stay well inside the bracket, so that it shrinks whatever the secant says
+        lam = _aim(trail, aim)
+        if near_misses > _ROUGH_TRIES and dense:  # well inside, so that the bracket must shrink
             inset = (sparse / dense.lam) ** 0.2
             lam = min(max(lam, dense.lam * inset), sparse / inset)
+        lam = min(lam, sparse * math.exp(-_NARROWEST / 2))
+        lam = max(lam, LONGEST_STRIDE * solution.lam, dense.lam if dense else floor)
         near_misses += lam > LONGEST_STRIDE * solution.lam
         solution = problem.solve(solution, lam, rough=True)
         if wanted <= solution.nonzeros <= most or lam <= floor or near_misses > _ROUGH_TRIES:

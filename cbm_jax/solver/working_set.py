@@ -9,67 +9,68 @@ from cbm_jax.solver.loss import GROUP, Params, SparseParams
 from cbm_jax.solver.penalty import Penalty
 
 _LEAST_SPARE = 8
-_LEAST_CAPACITY = 32
-_LEAST_PADDING = 128
 _GATHER_COST = 8  # on a CPU, of a gathered product against a dense one of the same size
 
 
 @dataclass(frozen=True)
 class WorkingSet:
-    """`slots[c]` are distinct concepts: class c's non-zeros, then those likeliest to join them.
+    """`members[c]` are distinct concepts: class c's non-zeros, then those likeliest to join them.
 
-    The first `width` slots are in use. The number of slots comes from a few sizes, as each size
-    costs a compilation.
+    On a working set, parameters are one matrix: a column for each of `capacity` slots, of which
+    the members fill the first, and a last column for the bias.
     """
 
-    slots: np.ndarray
-    width: int
+    members: np.ndarray
     concepts: int
 
     @classmethod
     def choose(cls, weight: np.ndarray, gradient: np.ndarray, penalty: Penalty) -> "WorkingSet":
-        concepts = weight.shape[1]
         most = np.count_nonzero(weight, axis=1).max()
-        width = min(concepts, GROUP * -(-(most + max(_LEAST_SPARE, most // 5)) // GROUP))
-        capacity = min(concepts, _round_up(width, _LEAST_CAPACITY))
+        width = min(weight.shape[1], _round_up(most + max(_LEAST_SPARE, most // 5), GROUP))
         urge = (abs(gradient) if penalty.lower < 0 else np.maximum(-gradient, 0)) * penalty.allowed
         rank = np.where(weight != 0, -np.inf, -urge)
-        slots = np.argpartition(rank, capacity - 1, axis=1)[:, :capacity]
-        order = np.take_along_axis(rank, slots, axis=1).argsort(axis=1, kind="stable")
-        return cls(np.take_along_axis(slots, order, axis=1).astype(np.int32), int(width), concepts)
+        members = np.argpartition(rank, width - 1, axis=1)[:, :width]
+        order = np.take_along_axis(rank, members, axis=1).argsort(axis=1, kind="stable")
+        return cls(np.take_along_axis(members, order, axis=1).astype(np.int32), weight.shape[1])
+
+    @property
+    def width(self) -> int:
+        return self.members.shape[1]
+
+    @property
+    def capacity(self) -> int:
+        """Each capacity costs a compilation, which only with many classes is less than the waste."""
+        least = 96 if len(self.members) <= 256 else 32
+        doublings = (-(-self.width // least) - 1).bit_length()
+        return min(least << doublings, _round_up(self.concepts, GROUP))
 
     @property
     def sparse(self) -> bool:
         """Whether products on the slots alone beat dense ones."""
         return devices.on_cpu() and self.width * _GATHER_COST <= self.concepts
 
-    def restrict(self, penalty: Penalty) -> Penalty:
-        allowed = np.broadcast_to(penalty.allowed, (len(self.slots), self.concepts))
-        in_use = np.arange(self.slots.shape[1]) < self.width
-        return penalty._replace(allowed=np.take_along_axis(allowed, self.slots, axis=1) & in_use)
+    def by_slot(self, dense: np.ndarray) -> np.ndarray:
+        """The members' entries of what broadcasts to classes × concepts; zero in spare slots."""
+        dense = np.broadcast_to(dense, (len(self.members), self.concepts))
+        taken = np.take_along_axis(dense, self.members, axis=1)
+        return np.pad(taken, ((0, 0), (0, self.capacity - self.width)))
 
-    def gather(self, dense: Params) -> Params:
-        return Params(np.take_along_axis(dense.weight, self.slots, axis=1), dense.bias)
+    def gather(self, dense: Params) -> np.ndarray:
+        return np.column_stack([self.by_slot(dense.weight), dense.bias])
 
-    def scatter(self, params: Params) -> Params:
-        weight = np.zeros((len(self.slots), self.concepts), params.weight.dtype)
-        np.put_along_axis(weight, self.slots, params.weight, axis=1)
-        return Params(weight, params.bias)
+    def scatter(self, params: np.ndarray) -> Params:
+        weight = np.zeros((len(params), self.concepts), params.dtype)
+        np.put_along_axis(weight, self.members, params[:, : self.width], axis=1)
+        return Params(weight, params[:, -1].copy())
 
-    def for_pass(self, params: Params) -> Params | SparseParams:
-        """`params`, which are by slot, in the form that makes the logits fastest."""
-        if not self.sparse:
-            return self.scatter(params)
-        # Moving the zeros last lets the logits stop early, but the gradient needs the slots fixed.
-        filled = np.flatnonzero(params.weight.any(axis=0)).max(initial=-1) // GROUP + 1
-        capacity = self.slots.shape[1]
-        padding = ((0, 0), (0, _round_up(capacity, _LEAST_PADDING) - capacity))
-        weight, slots = np.pad(params.weight, padding), np.pad(self.slots, padding)
-        wanted = -(-self.width // GROUP)
-        return SparseParams(weight, params.bias, slots, int(filled), wanted)
+    def as_sparse(self, params: np.ndarray) -> SparseParams:
+        weight, slots = params[:, :-1], self.by_slot(np.arange(self.concepts, dtype=np.int32))
+        filled = int(np.flatnonzero(weight.any(axis=0)).max(initial=-1)) // GROUP + 1
+        return SparseParams(weight, params[:, -1], slots, filled, -(-self.width // GROUP))
+
+    def for_logits(self, params: np.ndarray) -> Params | SparseParams:
+        return self.as_sparse(params) if self.sparse else self.scatter(params)
 
 
-def _round_up(size: int, least: int) -> int:
-    """To `least`, twice that, and from there on to one of two sizes an octave."""
-    step = max(least, 1 << max(int(size - 1).bit_length() - 2, 0))
-    return step * -(-size // step)
+def _round_up(size: int, step: int) -> int:
+    return int(step * -(-size // step))
