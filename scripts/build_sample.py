@@ -1,0 +1,72 @@
+"""Build the store that `cbm demo` runs on, from Fashion-MNIST, with the `light` models.
+
+    python scripts/build_sample.py FASHION_MNIST_DIR WORK_DIR
+
+FASHION_MNIST_DIR holds the data set's four `.gz` files (Debian: `dataset-fashion-mnist`).
+WORK_DIR keeps the pictures and the unfinished store, so a stopped build resumes.
+"""
+
+import argparse
+import gzip
+import shutil
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from cbm_jax.data.concepts import read_concepts
+from cbm_jax.data.images import scan_images
+from cbm_jax.data.store import Store
+from cbm_jax.precompute.specs import PRESETS, BackboneSpec
+from cbm_jax.precompute.stages import Precompute
+
+SCRIPTS = Path(__file__).resolve().parent
+SAMPLE = SCRIPTS.parent / "cbm_jax" / "data" / "sample" / "store"
+SPLITS = {"train": ("train", 70), "test": ("t10k", 30)}  # file prefix, images of each class
+CROPS_PER_IMAGE = 2
+FLOOR = 0.02  # the detector's threshold: its default floor would keep several times the boxes
+
+
+def write_pictures(source: Path, target: Path, classes: list[str]) -> None:
+    """The first few images of each class, as class folders."""
+    for split, (prefix, count) in SPLITS.items():
+        pixels = read_idx(source / f"{prefix}-images-idx3-ubyte.gz", 16).reshape(-1, 28, 28)
+        labels = read_idx(source / f"{prefix}-labels-idx1-ubyte.gz", 8)
+        for label, name in enumerate(classes):
+            (target / split / name).mkdir(parents=True, exist_ok=True)
+            for i in np.flatnonzero(labels == label)[:count]:
+                Image.fromarray(pixels[i]).save(target / split / name / f"{i:05d}.png")
+
+
+def read_idx(path: Path, header: int) -> np.ndarray:
+    return np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=header)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("fashion_mnist", type=Path)
+    parser.add_argument("work", type=Path)
+    args = parser.parse_args()
+
+    concepts = read_concepts(SCRIPTS / "sample_concepts.json")  # classes in the data set's order
+    write_pictures(args.fashion_mnist, args.work / "images", list(concepts.classes))
+    images = scan_images(args.work / "images")
+    store = images.store_at(args.work / "store")
+
+    stages, preset = Precompute(images, store), PRESETS["light"]
+    backbone = BackboneSpec(preset.backbone)
+    features = stages.embed(backbone, dtype="float16")
+    detections = stages.annotate(preset.detector, concepts, floor=FLOOR)
+    crops = stages.embed_crops(backbone, detections, CROPS_PER_IMAGE, dtype="float16")
+
+    # The copy in the package records neither the pictures' folder nor their dates.
+    shutil.rmtree(SAMPLE, ignore_errors=True)
+    sample = Store.create(SAMPLE, store.classes, store.sizes, store.rows.select(["id", "label"]))
+    for entry in (features, detections, crops):
+        shutil.copytree(entry.path, SAMPLE / entry.name)
+    pixels = np.stack([np.asarray(images.open(row).convert("L")) for row in range(len(store))])
+    sample.plan("thumbnails", {"size": 28}).write({}, {"thumbnails": pixels})
+
+
+if __name__ == "__main__":
+    main()
