@@ -5,6 +5,7 @@ Every host runs the same program on the same arguments, and reads only its own d
 
 import os
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
@@ -27,6 +28,30 @@ def mesh() -> Mesh:
 
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
+
+
+def concurrent_calls() -> int:
+    """How many compiled calls to make at once. XLA keeps a loop of small steps on one CPU core.
+
+    With several devices it is one, as every device must reach its collectives in the same order.
+    """
+    if not on_cpu() or mesh().size > 1:
+        return 1
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def start_thread(function: Callable[..., Any], *args: Any) -> Future[Any]:
+    """Call `function` in a thread of its own, which would otherwise miss `jax.enable_x64`."""
+    x64 = jax.config.jax_enable_x64
+
+    def call() -> Any:
+        with jax.enable_x64(x64):
+            return function(*args)
+
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(call)
+    pool.shutdown(wait=False)
+    return future
 
 
 def is_main_host() -> bool:

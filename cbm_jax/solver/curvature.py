@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from cbm_jax import devices
 from cbm_jax.data.table import Moments
 from cbm_jax.solver.design import Chunk, Design
 from cbm_jax.solver.loss import GROUP, Params, SparseParams, slot_group
@@ -16,6 +17,7 @@ from cbm_jax.solver.working_set import WorkingSet
 _SAMPLES_PER_SLOT = 4
 _LEAST_SAMPLES = 256
 _RUN = 32
+_ACCELERATOR_CLASSES = 128
 _LEAST_VARIANCE = 0.01  # as a share of the concept's variance over all rows
 _RIDGE = 1e-4
 
@@ -32,11 +34,14 @@ class Curvature(NamedTuple):
 
 
 def estimate_curvature(
-    design: Design, chosen: WorkingSet, params: np.ndarray, moments: Moments
+    design: Design, chosen: WorkingSet, params: np.ndarray, moments: Moments, effort: int
 ) -> Curvature:
+    """`effort` multiplies the size of the sample."""
     origin, std = map(chosen.by_slot, moments)
-    sums = design.total(_sampled_moments, chosen.for_logits(params), chosen.as_sparse(params), origin)
-    mass, first, second = sums
+    count = effort * max(_SAMPLES_PER_SLOT * chosen.capacity, _LEAST_SAMPLES)
+    marks = (np.arange(count, dtype=params.dtype) + 0.5) / count
+    forms = chosen.for_logits(params), chosen.as_sparse(params)
+    mass, first, second = design.total(_sampled_moments, *forms, origin, marks)
     mass = np.maximum(mass, np.finfo(mass.dtype).eps ** 2)
     offset = first / mass[:, None]
     used = slice(chosen.width)
@@ -55,10 +60,11 @@ def _sampled_moments(
     params: Params | SparseParams,
     layout: SparseParams,
     origin: Float[Array, "classes slots"],
+    marks: Float[Array, " samples"],
 ) -> tuple[Array, Array, Array]:
     """For each class, the sums over rows of h = p(1 − p), h·x and h·xxᵀ's lower triangle."""
     x = chunk.data if chunk.steps is None else jax.lax.map(chunk.concepts, chunk.data)
-    count = max(_SAMPLES_PER_SLOT * origin.shape[1], _LEAST_SAMPLES)
+    count = len(marks)
 
     def variances(block: tuple[Array, Array]) -> Array:
         p = jax.nn.softmax(params.logits(block[0]), axis=0)
@@ -66,7 +72,7 @@ def _sampled_moments(
 
     def of_class(own: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         variance, concepts, centre = own
-        mass, rows = _systematic_sample(variance, count)
+        mass, rows = _systematic_sample(variance, marks)
         block, row = jnp.divmod(rows, x.shape[2])
 
         def add_group(group: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -81,21 +87,18 @@ def _sampled_moments(
         sample, products = jax.lax.fori_loop(0, layout.wanted, add_group, empty)
         return mass, mass * sample.mean(axis=1), mass / count * products
 
+    at_once = None if devices.on_cpu() else _ACCELERATOR_CLASSES
     by_class = jax.lax.map(variances, (x, chunk.weights)).swapaxes(0, 1).reshape(len(origin), -1)
-    return jax.lax.map(of_class, (by_class, layout.slots, origin), batch_size=_classes_at_once())
+    return jax.lax.map(of_class, (by_class, layout.slots, origin), batch_size=at_once)
 
 
-def _systematic_sample(weights: Array, count: int) -> tuple[Array, Array]:
-    """The total weight, and `count` indices at even steps of the cumulative weight."""
+def _systematic_sample(weights: Array, shares: Array) -> tuple[Array, Array]:
+    """The total weight, and the indices at which the cumulative weight reaches these `shares`."""
     # Within short runs, a product with a triangle is many times faster than `cumsum`.
     within = weights.reshape(-1, _RUN) @ np.triu(np.ones((_RUN, _RUN), weights.dtype))
     ends = jnp.cumsum(within[:, -1])
-    marks = (np.arange(count, dtype=weights.dtype) + 0.5) / count * ends[-1]
+    marks = shares * ends[-1]
     run = jnp.searchsorted(ends, marks).clip(max=len(ends) - 1)
     remaining = marks - ends[run] + within[run, -1]
     place = (within[run, :-1] < remaining[:, None]).sum(axis=1)
     return ends[-1], run * _RUN + place
-
-
-def _classes_at_once() -> int | None:
-    return None if jax.default_backend() == "cpu" else 128

@@ -1,7 +1,7 @@
 """The training rows on the devices, in blocks, and sums over them."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +17,8 @@ from cbm_jax.data.table import Table, apply_steps
 _CPU_BLOCK_LOGITS = 2**16  # a block's logits then stay in cache
 _CPU_BLOCK_ROWS = (128, 512)
 _ACCELERATOR_BLOCK_ROWS = 2**14
-_CHUNK_ELEMENTS = 2**26
+_CHUNK_ELEMENTS = 2**26  # in all lanes together
+_LEAST_LANE_ROWS = 2048
 
 
 class Chunk(NamedTuple):
@@ -52,23 +53,33 @@ class Design:
         widest = max(table.width, table.source.shape[1], 4 * classes)
         elements = min(_CHUNK_ELEMENTS, budget / table.dtype.itemsize / 2)
         blocks = -(-rows // self._block)
-        self._count = -(-blocks // max(1, int(elements) // (widest * self._block)))
+        self._lanes = max(1, min(devices.concurrent_calls(), rows // _LEAST_LANE_ROWS))
+        most_blocks = max(1, int(elements) // (widest * self._block * self._lanes))
+        self._count = self._lanes * -(-blocks // (most_blocks * self._lanes))
         self._size = -(-blocks // self._count) * self._block
-        self._kept = None if self.streamed else [_make_ready(chunk) for chunk in self._read()]
+        self._kept: dict[int, Chunk] = {}
 
     def total(self, kernel: Callable[..., Any], *args: Any) -> Any:
         """The sum, on the host, of `kernel(chunk, *args)` over all chunks and devices."""
-        total, pending = None, None
-        for chunk in self._kept or self._read():
-            # The next chunk is read while this one is computed, and no further ahead.
-            total = _add(total, pending)
-            pending = _sum_over_devices(kernel, chunk, args)
-        return _add(total, pending)
 
-    def _read(self) -> Iterator[Chunk]:
-        for index in range(self._count):
-            data, labels, weights = devices.place(partial(self._piece, index))
-            yield Chunk(data, labels, weights, self._table.steps)
+        def lane_total(lane: int) -> Any:
+            total, pending = None, None
+            for chunk in map(self._chunk, range(lane, self._count, self._lanes)):
+                total = _add(total, pending)  # so one chunk is read while one is computed
+                pending = _sum_over_devices(kernel, chunk, args)
+            return _add(total, pending)
+
+        others = [devices.start_thread(lane_total, lane) for lane in range(1, self._lanes)]
+        return reduce(_add, (other.result() for other in others), lane_total(0))
+
+    def _chunk(self, index: int) -> Chunk:
+        if index in self._kept:
+            return self._kept[index]
+        data, labels, weights = devices.place(partial(self._piece, index))
+        chunk = Chunk(data, labels, weights, self._table.steps)
+        if not self.streamed:
+            chunk = self._kept[index] = Chunk(_concept_major(chunk), labels, weights, None)
+        return chunk
 
     def _piece(self, index: int, device: int) -> tuple[np.ndarray, ...]:
         rows = devices.share(len(self._table), device)[index * self._size :][: self._size]
@@ -103,10 +114,6 @@ def _on_each_device(function: Callable[..., Any], out: PartitionSpec) -> Callabl
 @jax.jit
 def _concept_major(chunk: Chunk) -> Array:
     return _on_each_device(lambda own, _: jax.lax.map(own.concepts, own.data), _BY_ROWS)(chunk, ())
-
-
-def _make_ready(chunk: Chunk) -> Chunk:
-    return chunk._replace(data=_concept_major(chunk).block_until_ready(), steps=None)
 
 
 @partial(jax.jit, static_argnums=0)

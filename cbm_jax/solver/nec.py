@@ -1,5 +1,6 @@
 """Heads with an exact number of effective concepts (Srivastava, Yan and Weng 2024)."""
 
+import warnings
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -85,6 +86,17 @@ def fit_at_nec(
         else:
             _report_unreached([target], f"refitting uses only {head.nec:.2f}", "Allow any sign")
     return heads
+
+
+def fit_below(X: Any, y: Any, nec: int, **options: Any) -> dict[int, Head]:
+    """For callers that need a head, when `nec` is out of reach: the largest below it, announced."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "NEC .* cannot be reached")
+        heads = fit_at_nec(X, y, range(1, max(nec, 2)), **options)
+    if not heads:
+        raise CbmError("Not even one concept a class is used at the smallest λ. Add concepts.")
+    warn(f"A head at NEC {max(heads)} is used instead.", ConvergenceWarning)
+    return {max(heads): heads[max(heads)]}
 
 
 def _report_unreached(targets: list[int], cause: str, fix: str) -> None:

@@ -57,21 +57,30 @@ def proximal_newton() -> optax.GradientTransformationExtraArgs:
 
 
 def _descend(
-    weight: _Slots, gradient: _Slots, block: Array, damping: Array | float, penalty: Penalty, accuracy: Array
+    weight: _Slots,
+    gradient: _Slots,
+    block: Array,
+    damping: Array | float,
+    penalty: Penalty,
+    accuracy: Array,
 ) -> tuple[_Slots, _Slots]:
-    """Cyclic coordinate descent from `weight`, where the model's slope is `gradient`: both, after."""
+    """Cyclic coordinate descent. Returns the new `weight`, and the model's `gradient` there."""
     diagonal = damping * jnp.diagonal(block).T
     inverse = jnp.where(diagonal > 0, 1 / (diagonal + penalty.l2), 0)
     width = jnp.max(penalty.allowed.any(axis=1) * jnp.arange(1, len(weight) + 1))
 
     def coordinate(j: Array, point: tuple[_Slots, _Slots]) -> tuple[_Slots, _Slots]:
         weight, gradient = point
-        at_j = partial(jax.lax.dynamic_index_in_dim, index=j, keepdims=False, allow_negative_indices=False)
+        at_j = partial(
+            jax.lax.dynamic_index_in_dim, index=j, keepdims=False, allow_negative_indices=False
+        )
         own = penalty._replace(allowed=at_j(penalty.allowed))
         new = own.pull(at_j(diagonal) * at_j(weight) - at_j(gradient)) * at_j(inverse)
         # Without the barrier, XLA would work `new` out again for every row of the gradient.
         new, change = jax.lax.optimization_barrier((new, damping * (new - at_j(weight))))
-        weight = jax.lax.dynamic_update_index_in_dim(weight, new, j, 0, allow_negative_indices=False)
+        weight = jax.lax.dynamic_update_index_in_dim(
+            weight, new, j, 0, allow_negative_indices=False
+        )
         return weight, gradient + at_j(block) * change
 
     def sweep(loop: tuple[Array, Any, Array]) -> tuple[Array, Any, Array]:

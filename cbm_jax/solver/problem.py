@@ -8,31 +8,29 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import optax
-from jaxtyping import Array
 
 from cbm_jax.data.table import Table
 from cbm_jax.errors import CbmError, ConvergenceWarning, warn
-from cbm_jax.solver.curvature import Curvature, estimate_curvature
+from cbm_jax.solver.curvature import estimate_curvature
 from cbm_jax.solver.design import Design
 from cbm_jax.solver.head import Head
 from cbm_jax.solver.inputs import ClassWeight, classes_and_weights, require_positive
 from cbm_jax.solver.loss import Params, loss_and_gradient, loss_and_slot_gradient
-from cbm_jax.solver.momentum import MomentumState, Point, accelerate
-from cbm_jax.solver.newton import proximal_newton
+from cbm_jax.solver.momentum import Point
 from cbm_jax.solver.penalty import Penalty
+from cbm_jax.solver.step import OPTIMIZER, largest_violation, step
 from cbm_jax.solver.working_set import WorkingSet
 
 # Steps in each round. The first is short, because a new λ moves the support and the curvature.
 _ROUNDS = (3, 15, 20)
 _ROUGH_ROUNDS = (4, 3)
 _ROUGH_KKT = 0.4
+# True blocks never need this much damping for long: their sample has missed rows that matter, as
+# happens with rare concepts. It is then enlarged for the rest of the path.
+_SUSPECT_DAMPING = 2.5
+_MOST_EFFORT = 64
 # Stop a little inside the tolerance, so that a judge with more bits agrees.
 _MARGIN = 0.95
-# Each Newton step is solved to this share of the current violation. Momentum amplifies the rest.
-_STEP_ACCURACY = 0.15
-
-_OPTIMIZER = accelerate(proximal_newton())
 
 
 class Solution(NamedTuple):
@@ -92,12 +90,13 @@ class Problem:
         self.classes, labels, weights = classes_and_weights(
             y, len(table), options.sample_weight, options.class_weight
         )
-        self.moments = table.moments
-        self.design = Design(table, labels, weights, len(self.classes))
-
         prior = np.log(np.bincount(labels, weights))
         zeros = np.zeros((len(prior), table.width), table.dtype)
-        null = self.evaluate(Params(zeros, (prior - prior.mean()).astype(table.dtype)), np.inf)
+        params = Params(zeros, (prior - prior.mean()).astype(table.dtype))
+        self._effort = 1
+        self.moments = table.moments
+        self.design = Design(table, labels, weights, len(self.classes))
+        null = self.evaluate(params, np.inf)
         urge = self.penalty(0.0).violation(zeros, null.gradient.weight) * (self.moments.std > 0)
         if not urge.any():
             raise CbmError(f"No column of {table.name} varies with the labels: nothing to fit.")
@@ -106,7 +105,8 @@ class Problem:
 
     def penalty(self, lam: float, support: np.ndarray | None = None) -> Penalty:
         """The elastic net at `lam`; with a `support`, its ridge term alone, on that support."""
-        ratio, lower = self.options.l1_ratio, 0.0 if self.options.nonnegative else -np.inf
+        lam, ratio = float(lam), float(self.options.l1_ratio)
+        lower = 0.0 if self.options.nonnegative else -np.inf
         if support is None:
             return Penalty(lam * ratio, lam * (1 - ratio), lower)
         return Penalty(0.0, lam * (1 - ratio), lower, support)
@@ -133,9 +133,13 @@ class Problem:
         for most in _ROUGH_ROUNDS if rough else rounds:
             if left <= 0 or point.kkt <= (_ROUGH_KKT if rough and momentum else goal):
                 break
-            point, momentum, steps = self._round(point, penalty, goal * lam, min(most, left), momentum)
+            point, momentum, steps = self._round(
+                point, penalty, goal * lam, min(most, left), momentum
+            )
             best = point if rough or point.kkt < best.kkt else best
             left -= steps
+            if steps == _ROUNDS[-1] and momentum.damping > _SUSPECT_DAMPING:
+                self._effort = min(4 * self._effort, _MOST_EFFORT)
         return best
 
     def _round(
@@ -144,12 +148,11 @@ class Problem:
         """Up to `most` steps on one working set, with one estimate of the curvature."""
         chosen = WorkingSet.choose(start.params.weight, start.gradient.weight, penalty)
         params = chosen.gather(start.params)
-        curvature = estimate_curvature(self.design, chosen, params, self.moments)
-        by_slot = penalty._replace(allowed=chosen.by_slot(penalty.allowed))
-        step = partial(_step, curvature, jax.device_put(by_slot))
+        curvature = estimate_curvature(self.design, chosen, params, self.moments, self._effort)
+        judge_and_step = partial(step, curvature, jax.device_put(chosen.restrict(penalty)))
         latest = _Pass(start.loss, chosen.gather(start.gradient), start.gradient)
 
-        state = _OPTIMIZER.init(params)
+        state = OPTIMIZER.init(params)
         if carried and carried.steps:
             # The gradient has to be extrapolated in the new slots too, which takes one more pass.
             velocity = chosen.gather(carried.velocity)
@@ -160,7 +163,7 @@ class Problem:
             state = state._replace(damping=carried.damping)
 
         for steps in range(most + 1):
-            proposal, state, violation = step(state, params, latest.loss, latest.gradient)
+            proposal, state, violation = judge_and_step(state, params, latest.loss, latest.gradient)
             if steps == most or (steps and float(violation) <= goal):
                 break
             params = jax.device_get(proposal)
@@ -170,8 +173,14 @@ class Problem:
         state = jax.device_get(state)
         if latest.dense is None or not state.accepted:
             latest = self._pass(chosen, state.best.params, dense=True)
-        end = _certified(chosen.scatter(state.best.params), latest.loss, latest.dense, penalty, start.lam)
-        return end, _Momentum(chosen.scatter(state.velocity.params), state.count, state.damping), steps
+        end = _certified(
+            chosen.scatter(state.best.params), latest.loss, latest.dense, penalty, start.lam
+        )
+        return (
+            end,
+            _Momentum(chosen.scatter(state.velocity.params), state.count, state.damping),
+            steps,
+        )
 
     def _pass(self, chosen: WorkingSet, params: np.ndarray, dense: bool) -> _Pass:
         if dense or not chosen.sparse:
@@ -213,36 +222,9 @@ class Problem:
         )
 
 
-def _violation(params: Params, gradient: Params, penalty: Penalty) -> Any:
-    of_weights = penalty.violation(params.weight, gradient.weight).max()
-    return abs(gradient.bias).max().clip(of_weights)
-
-
 def _certified(
     params: Params, loss: float, gradient: Params, penalty: Penalty, lam: float
 ) -> Solution:
-    return Solution(params, loss, gradient, lam, float(_violation(params, gradient, penalty)) / lam)
-
-
-@jax.jit
-def _step(
-    curvature: Curvature,
-    penalty: Penalty,
-    state: MomentumState,
-    params: Array,
-    loss: Array,
-    gradient: Array,
-) -> tuple[Array, MomentumState, Array]:
-    """Judge `params`. Returns the next proposal, the state, and the violation at `params`."""
-    here, slope = (Params(array[:, :-1], array[:, -1]) for array in (params, gradient))
-    violation = _violation(here, slope, penalty)
-    updates, state = _OPTIMIZER.update(
-        gradient,
-        state,
-        params,
-        value=loss + penalty.value(here.weight),
-        curvature=curvature,
-        penalty=penalty,
-        accuracy=_STEP_ACCURACY * violation,
+    return Solution(
+        params, loss, gradient, lam, float(largest_violation(params, gradient, penalty)) / lam
     )
-    return optax.apply_updates(params, updates), state, violation

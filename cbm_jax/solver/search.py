@@ -46,7 +46,9 @@ def _search(
     if wanted <= solution.nonzeros <= most:
         return solution
     # The closest certified solutions on either side. Rough ones could close a false bracket.
-    sparse, dense = (solution.lam, None) if solution.nonzeros < wanted else (problem.lam_max, solution)
+    sparse, dense = (
+        (solution.lam, None) if solution.nonzeros < wanted else (problem.lam_max, solution)
+    )
     near_misses = 0
     while True:
         lam = _aim(trail, aim)

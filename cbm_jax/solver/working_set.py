@@ -39,7 +39,7 @@ class WorkingSet:
 
     @property
     def capacity(self) -> int:
-        """Each capacity costs a compilation, which only with many classes is less than the waste."""
+        """Generous, as each capacity costs a compilation; less so with many classes."""
         least = 96 if len(self.members) <= 256 else 32
         doublings = (-(-self.width // least) - 1).bit_length()
         return min(least << doublings, _round_up(self.concepts, GROUP))
@@ -54,6 +54,9 @@ class WorkingSet:
         dense = np.broadcast_to(dense, (len(self.members), self.concepts))
         taken = np.take_along_axis(dense, self.members, axis=1)
         return np.pad(taken, ((0, 0), (0, self.capacity - self.width)))
+
+    def restrict(self, penalty: Penalty) -> Penalty:
+        return penalty._replace(allowed=self.by_slot(penalty.allowed))
 
     def gather(self, dense: Params) -> np.ndarray:
         return np.column_stack([self.by_slot(dense.weight), dense.bias])
