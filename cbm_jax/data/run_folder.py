@@ -1,12 +1,13 @@
 """A run's folder: `run.json`, which makes it one, and the checkpoint that this names."""
 
+import re
 import shutil
-import uuid
 from pathlib import Path
 from typing import Any
 
-import jax
+import numpy as np
 
+from cbm_jax import devices
 from cbm_jax.data.entry import Record
 from cbm_jax.data.files import read_versioned, reading_saved, write_json
 from cbm_jax.errors import CbmError
@@ -15,6 +16,7 @@ FORMAT_VERSION = 1
 METRICS = "metrics.json"
 PLOT = "anec.png"
 CONCEPT_SCORES = "concepts.csv"
+_CHECKPOINT = re.compile(r"checkpoint-[0-9a-f]{8}(\.orbax-checkpoint-tmp.*)?")
 
 
 def is_run(path: Path) -> bool:
@@ -35,33 +37,27 @@ def read_record(path: Path) -> Record:
 def read_arrays(path: Path, record: Record) -> dict[str, Any]:
     from orbax.checkpoint import v1 as ocp
 
-    with reading_saved(checkpoint := path.resolve() / record["checkpoint"]), _this_host_alone():
+    with reading_saved(checkpoint := path.resolve() / record["checkpoint"]):
         return ocp.load(checkpoint)
 
 
 def write_run(path: Path, record: Record, arrays: dict[str, Any]) -> None:
-    """An earlier model at `path` stays whole until `run.json` is replaced, in one rename."""
+    """An earlier model at `path` stays whole until `run.json` is replaced, in one rename.
+
+    With several hosts, Orbax needs all of them to call this, and to see the same folder.
+    """
     from orbax.checkpoint import v1 as ocp
 
-    checkpoint = path.resolve() / f"checkpoint-{uuid.uuid4().hex[:8]}"
+    suffix = devices.gather_hosts(np.random.default_rng().integers(2**32, size=1)).flat[0]
+    name = f"checkpoint-{suffix:08x}"
     path.mkdir(parents=True, exist_ok=True)
-    replaced = read_record(path)["checkpoint"] if is_run(path) else None
-    with _this_host_alone():
-        ocp.save(checkpoint, arrays)
+    ocp.save(path.resolve() / name, arrays)
+    if not devices.is_main_host():
+        return
     for derived in (METRICS, PLOT, CONCEPT_SCORES):
         (path / derived).unlink(missing_ok=True)
-    header = {"format": "cbm-jax run", "version": FORMAT_VERSION, "checkpoint": checkpoint.name}
+    header = {"format": "cbm-jax run", "version": FORMAT_VERSION, "checkpoint": name}
     write_json(path / "run.json", header | record)
-    if replaced:
-        shutil.rmtree(path / Path(replaced).name, ignore_errors=True)
-
-
-def _this_host_alone() -> Any:
-    """Keeps Orbax from waiting for other hosts: these arrays are not sharded."""
-    from orbax.checkpoint import v1 as ocp
-
-    context = ocp.Context()
-    if jax.process_count() > 1:
-        context.multiprocessing.primary_host = jax.process_index()
-        context.multiprocessing.active_processes = {jax.process_index()}
-    return context
+    for folder in path.iterdir():
+        if _CHECKPOINT.fullmatch(folder.name) and folder.name != name:
+            shutil.rmtree(folder)

@@ -1,6 +1,5 @@
 """What a method takes and gives, and the sparse heads that follow every one."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -8,12 +7,11 @@ from pydantic import BeforeValidator, Field, PositiveInt
 
 from cbm_jax.data.dataset import Dataset
 from cbm_jax.data.entry import Record
-from cbm_jax.errors import CbmError, ConvergenceWarning, warn
 from cbm_jax.methods.settings import Settings
 from cbm_jax.models.concept_layer import ConceptLayer
 from cbm_jax.models.fitted import ConceptModel
 from cbm_jax.solver.inputs import nec_targets
-from cbm_jax.solver.nec import NEC_TARGETS, fit_at_nec
+from cbm_jax.solver.nec import NEC_TARGETS, fit_at_nec, fit_below
 
 
 class HeadSettings(Settings):
@@ -54,17 +52,9 @@ class Method(NamedTuple):
 def add_heads(bottleneck: Bottleneck, dataset: Dataset, settings: HeadSettings) -> ConceptModel:
     """Standardise the training images' concept logits, and fit a head at each NEC."""
     logits = dataset.train.features.then(bottleneck.layer.as_step())
-    scores, options = logits.then(logits.moments.standardizer()), settings.model_dump()
-    heads = fit_at_nec(scores, dataset.train.y, **options)
-    if not heads and settings.nec[0] > 1:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "NEC .* cannot be reached")
-            options["nec"] = range(1, settings.nec[0])
-            heads = fit_at_nec(scores, dataset.train.y, **options)
-        if heads:
-            heads = {max(heads): heads[max(heads)]}
-            warn(f"The model has a head at NEC {max(heads)} instead.", ConvergenceWarning)
-    if not heads:
-        raise CbmError("Not even one concept a class is used at the smallest λ. Add concepts.")
+    scores, y = logits.then(logits.moments.standardizer()), dataset.train.y
+    options = settings.model_dump(exclude={"nec"})
+    heads = fit_at_nec(scores, y, settings.nec, **options)
+    heads = heads or fit_below(scores, y, settings.nec[0], **options)
     classes = dataset.sources.store.classes
     return ConceptModel(bottleneck.layer, logits.moments, heads, bottleneck.concepts, classes)

@@ -23,7 +23,6 @@ def _draw(trial: Trial) -> Bottleneck:
     width = trial.settings.width or (len(labels.recipe["concepts"]) if labels else features)
     kernel = np.random.default_rng(trial.seed).standard_normal((features, width), np.float32)
     layer = ConceptLayer(
-        shift=np.zeros(features, np.float32),
         scale=np.ones(features, np.float32),
         layers=[{"kernel": kernel, "bias": np.zeros(width, np.float32)}],
     )

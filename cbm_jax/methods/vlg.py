@@ -23,7 +23,7 @@ from cbm_jax.models.concept_layer import ConceptLayer, initial_layer
 from cbm_jax.models.training import Job, Trained, train
 
 _DEFAULT_CROP_PROBABILITY = 0.2
-_DEFAULT_STEPS = 4000
+_DEFAULT_STEPS = 3000
 _DEFAULT_EPOCHS = (10, 200)
 
 
@@ -35,7 +35,7 @@ class VlgSettings(Settings):
     hidden_layers: NonNegativeInt = 0
     positive_weight: PositiveFloat = 1.0
     balance: bool = False
-    standardize: bool = True
+    rescale: bool = True
     learning_rate: PositiveFloat = 5e-4
     weight_decay: NonNegativeFloat = 1e-5
     batch_size: PositiveInt = 32
@@ -55,13 +55,13 @@ def weighted_bce(layer: ConceptLayer, batch: Batch, positive_weight: Array) -> A
 
 
 def fit(trials: Sequence[Trial], vmap: bool | None = None) -> list[Bottleneck]:
-    tasks = [_Task.of(trial) for trial in trials]
+    tasks = [Task.of(trial) for trial in trials]
     trained = train([task.job() for task in tasks], "Training the concept layer", vmap)
     return [task.bottleneck(result) for task, result in zip(tasks, trained, strict=True)]
 
 
 @dataclass(frozen=True)
-class _Task:
+class Task:
     """One trial's examples. An example's index is a store row, or past those, a crop."""
 
     trial: Trial
@@ -72,7 +72,7 @@ class _Task:
     crop_probability: float
 
     @classmethod
-    def of(cls, trial: Trial) -> "_Task":
+    def of(cls, trial: Trial) -> "Task":
         dataset, settings = trial.dataset, trial.settings
         if dataset.sources.labels is None:
             raise CbmError(
@@ -93,15 +93,13 @@ class _Task:
         positives = self.present[rows].sum(axis=0)
         odds = positives / np.maximum(len(rows) - positives, 1)
         weight = settings.positive_weight / (odds if settings.balance else np.ones(len(odds)))
-        shift, scale = np.zeros(features.width), 1.0
-        if settings.standardize:  # one scale for all features, which keeps the backbone's geometry
-            shift, scale = (
-                features.moments.mean,
-                1 / (np.sqrt(np.mean(features.moments.std**2)) or 1),
-            )
+        # One scale keeps the backbone's geometry. Centring is left out on purpose: along the mean,
+        # the kernel moves a concept's threshold far faster than its bias could.
+        size = np.sqrt(np.mean(np.hypot(*features.moments) ** 2)) if settings.rescale else 1
+        scale = np.full(features.width, 1 / (size or 1))
         steps = -(-len(rows) // settings.batch_size)
         return Job(
-            model=initial_layer(shift, scale, np.log(weight * odds), settings.hidden_layers, seed),
+            model=initial_layer(scale, np.log(weight * odds), settings.hidden_layers, seed),
             loss=weighted_bce,
             constants=weight.astype(np.float32),
             epoch=self._epoch,

@@ -11,17 +11,16 @@ from jaxtyping import Array, Float
 
 
 class ConceptLayer(nnx.Module):
-    """Affine maps with ReLU between them, on features that are first shifted and scaled."""
+    """Affine maps with ReLU between them, on features that are first scaled."""
 
-    def __init__(self, shift: Any, scale: Any, layers: list[dict[str, Any]]) -> None:
+    def __init__(self, scale: Any, layers: list[dict[str, Any]]) -> None:
         """Each of `layers` has a `kernel` (inputs × outputs) and a `bias`."""
-        self.shift = nnx.Variable(shift)
         self.scale = nnx.Variable(scale)
         self.kernels = nnx.List([nnx.Param(layer["kernel"]) for layer in layers])
         self.biases = nnx.List([nnx.Param(layer["bias"]) for layer in layers])
 
     def __call__(self, features: Float[Array, "*rows features"]) -> Float[Array, "*rows concepts"]:
-        x = (features.astype(jnp.float32) - self.shift.get_value()) * self.scale.get_value()
+        x = features.astype(jnp.float32) * self.scale.get_value()
         for depth, (kernel, bias) in enumerate(zip(self.kernels, self.biases, strict=True)):
             x = (jax.nn.relu(x) if depth else x) @ kernel.get_value() + bias.get_value()
         return x
@@ -36,7 +35,7 @@ class ConceptLayer(nnx.Module):
             {"kernel": kernel.get_value(), "bias": bias.get_value()}
             for kernel, bias in zip(self.kernels, self.biases, strict=True)
         ]
-        tree = {"shift": self.shift.get_value(), "scale": self.scale.get_value(), "layers": layers}
+        tree = {"scale": self.scale.get_value(), "layers": layers}
         return jax.tree.map(np.asarray, tree)
 
     def as_step(self) -> Partial:
@@ -49,7 +48,7 @@ def _apply(arrays: dict[str, Any], features: Array) -> Array:
 
 
 def initial_layer(
-    shift: np.ndarray, scale: float, log_odds: np.ndarray, hidden_layers: int, seed: int
+    scale: np.ndarray, log_odds: np.ndarray, hidden_layers: int, seed: int
 ) -> ConceptLayer:
     """A layer that answers `log_odds` for every image.
 
@@ -57,11 +56,11 @@ def initial_layer(
     that no image constrains, as noise.
     """
     rng, concepts = np.random.default_rng(seed), len(log_odds)
-    inputs = [len(shift), *[concepts] * hidden_layers]
+    inputs = [len(scale), *[concepts] * hidden_layers]
     layers = [
         {"kernel": rng.normal(0, size**-0.5, (size, concepts)), "bias": np.zeros(concepts)}
         for size in inputs[:-1]
     ]
     layers.append({"kernel": np.zeros((inputs[-1], concepts)), "bias": log_odds})
-    tree = {"shift": shift, "scale": np.full(len(shift), scale), "layers": layers}
+    tree = {"scale": scale, "layers": layers}
     return ConceptLayer(**jax.tree.map(lambda array: array.astype(np.float32), tree))

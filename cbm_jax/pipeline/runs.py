@@ -66,8 +66,7 @@ def train(config: Config, sources: Sources, overwrite: bool) -> tuple[ConceptMod
         "detector": sources.labels.origin if sources.labels else None,
         "training": bottleneck.training,
     }
-    if devices.is_main_host():
-        save(model, out, record)
+    save(model, out, record)
     return model, record, True
 
 
