@@ -1,0 +1,61 @@
+import os
+import tempfile
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from helpers import planted_arrays
+
+# Before JAX is imported. Tests and their subprocesses then share compilations, but not a user's.
+_cache = tempfile.TemporaryDirectory(prefix="cbm-jax-tests-")
+os.environ["CBM_JAX_CACHE"] = _cache.name
+os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name + "/compilations"
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["COLUMNS"] = "120"
+
+
+def pytest_unconfigure():
+    _cache.cleanup()
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cbm(capsys):
+    """Runs the command in this process, and checks its exit status."""
+    from cbm_jax.cli import main
+
+    def call(*args, status=0):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(arg) for arg in args])
+        outcome = Outcome(stop.value.code, *capsys.readouterr())
+        assert outcome.status == status, outcome.err
+        return outcome
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def planted():
+    return planted_arrays()
+
+
+@pytest.fixture(scope="session")
+def planted_store(tmp_path_factory, planted):
+    from cbm_jax.data.importing import import_arrays
+
+    names = [f"part {k}" for k in range(12)]
+    path = tmp_path_factory.mktemp("planted") / "store"
+    return import_arrays(path, planted, names, ["ant", "bee", "cat", "dog"]).path
+
+
+@pytest.fixture
+def planted_file(tmp_path, planted):
+    np.savez(tmp_path / "data.npz", **{k: v for k, v in planted.items() if k[0] != "C"})
+    return tmp_path / "data.npz"
