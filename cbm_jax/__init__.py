@@ -1,12 +1,12 @@
 """Concept bottleneck models in JAX, on a fast, certified elastic-net path solver.
 
-The names below, and the `cbm` command, are the public interface. Submodules are not.
+The public interface is the names below, `cbm_jax.sklearn` and the `cbm` command.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from cbm_jax.errors import CbmError, CbmWarning, ConvergenceWarning
+from cbm_jax.errors import CbmError, CbmWarning, ConvergenceWarning, NecWarning
 
 if TYPE_CHECKING:
     from cbm_jax.metrics.anec import AnecResult, anec
@@ -29,6 +29,7 @@ __all__ = [
     "ConvergenceWarning",
     "Explanation",
     "Head",
+    "NecWarning",
     "Reason",
     "SweepResult",
     "anec",

@@ -42,7 +42,7 @@ def concurrent_calls() -> int:
 
 def start_thread(function: Callable[..., Any], *args: Any) -> Future[Any]:
     """Call `function` in a thread of its own, which would otherwise miss `jax.enable_x64`."""
-    x64 = jax.config.jax_enable_x64
+    x64 = jax.enable_x64.value
 
     def call() -> Any:
         with jax.enable_x64(x64):

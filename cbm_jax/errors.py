@@ -13,7 +13,11 @@ class CbmWarning(UserWarning):
 
 
 class ConvergenceWarning(CbmWarning):
-    """A solution missed its tolerance, or a target NEC was not reached."""
+    """A solution missed its tolerance."""
+
+
+class NecWarning(CbmWarning):
+    """A target NEC was not reached, or only by pruning more than usual."""
 
 
 def warn(message: str, category: type[CbmWarning] = CbmWarning) -> None:

@@ -29,7 +29,7 @@ class SparseClassifier(ClassifierMixin, BaseEstimator):
         coef_: classes × features, for two classes too.
         intercept_: one for each class.
         classes_: the labels, sorted.
-        nec_, lam_, kkt_, converged_: as on a `cbm_jax.Head`, for the centred columns.
+        nec_, lam_, kkt_, converged_, n_iter_: as on a `cbm_jax.Head`, for the centred columns.
     """
 
     def __init__(
@@ -39,6 +39,8 @@ class SparseClassifier(ClassifierMixin, BaseEstimator):
         lam: float | None = None,
         l1_ratio: float = 0.99,
         tol: float = 1e-2,
+        max_iter: int = 1000,
+        min_ratio: float = 1e-4,
         refit: bool = False,
         per_class: bool = False,
         nonnegative: bool = False,
@@ -48,6 +50,8 @@ class SparseClassifier(ClassifierMixin, BaseEstimator):
         self.lam = lam
         self.l1_ratio = l1_ratio
         self.tol = tol
+        self.max_iter = max_iter
+        self.min_ratio = min_ratio
         self.refit = refit
         self.per_class = per_class
         self.nonnegative = nonnegative
@@ -65,6 +69,7 @@ class SparseClassifier(ClassifierMixin, BaseEstimator):
         self.intercept_ = head.bias - self.coef_ @ mean
         self.nec_, self.lam_ = head.nec, head.lam
         self.kkt_, self.converged_ = head.kkt, head.converged
+        self.n_iter_ = max(head.steps, 1)
         return self
 
     def decision_function(self, X: Any) -> np.ndarray:
@@ -83,13 +88,13 @@ class SparseClassifier(ClassifierMixin, BaseEstimator):
         return validate_data(self, X, reset=False) @ self.coef_.T + self.intercept_
 
     def _solve(self, X: np.ndarray, y: np.ndarray) -> Head:
-        shared = ("l1_ratio", "tol", "nonnegative", "class_weight")
+        shared = ("l1_ratio", "tol", "max_iter", "nonnegative", "class_weight")
         options = {name: getattr(self, name) for name in shared}
         if self.lam is not None:
             if self.nec is not None or self.refit or self.per_class:
                 raise CbmError("lam cannot be combined with nec, refit or per_class.")
             return elastic_net_path(X, y, [self.lam], **options)[0]
         nec = DEFAULT_NEC if self.nec is None else self.nec
-        options |= {"refit": self.refit, "per_class": self.per_class}
+        options |= {"refit": self.refit, "per_class": self.per_class, "min_ratio": self.min_ratio}
         (head,) = (fit_at_nec(X, y, [nec], **options) or fit_below(X, y, nec, **options)).values()
         return head

@@ -70,7 +70,7 @@ def judge(
 
 
 class AnonymousMemory:
-    """Watches the peak of resident memory that no file backs, in GB. NaN where there is no /proc."""
+    """Watches the peak of resident memory that no file backs, in GB. NaN without /proc."""
 
     def __init__(self) -> None:
         self.peak = float("nan")

@@ -8,7 +8,9 @@ from helpers import blobs, judge
 from sklearn.linear_model import LogisticRegression
 
 import cbm_jax as cbm
+from cbm_jax.data.table import Table
 from cbm_jax.solver.problem import Options, Problem
+from cbm_jax.solver.ridge import ridge_path
 from cbm_jax.solver.support import prune_head
 
 X, Y = blobs(rows=1500, concepts=80, classes=12, signal=0.25)
@@ -22,9 +24,11 @@ def test_each_head_is_the_largest_weights_of_a_solution_just_above_its_target():
         assert np.count_nonzero(head.weight) == nec * 12
         assert nec <= head.source_nec <= 1.05 * nec
         assert head.converged
-        cutoff = np.sort(abs(source.weight), axis=None)[-nec * 12]
-        largest = np.where(abs(source.weight) >= cutoff, source.weight, 0)
-        np.testing.assert_allclose(head.weight, largest, atol=cutoff + 5e-3)
+        assert judge(X, Y, source).kkt <= 1e-3
+        assert source.nec == pytest.approx(head.source_nec, rel=0.03)
+        kept = head.weight != 0
+        np.testing.assert_allclose(head.weight[kept], source.weight[kept], atol=0.01)
+        assert abs(source.weight[~kept]).max() <= abs(source.weight[kept]).min() + 0.01
 
 
 def test_the_papers_protocol_prunes_the_first_of_its_50_solutions_to_reach_the_target():
@@ -63,7 +67,7 @@ def test_pruning_uncentred_data_keeps_the_mean_logits():
 
 
 def test_too_few_concepts_is_reported():
-    with pytest.warns(cbm.ConvergenceWarning, match="NEC 10, 15 cannot .* only 8 concepts"):
+    with pytest.warns(cbm.NecWarning, match="NEC 10, 15 cannot .* only 8 concepts"):
         assert list(cbm.fit_at_nec(X[:, :8], Y, (5, 10, 15))) == [5]
 
 
@@ -71,7 +75,7 @@ def test_too_few_concepts_is_reported():
 def test_separable_data_is_reported(protocol):
     X, y = blobs(signal=0.1)
     X[:, :5] = 3 * np.eye(5)[y] + 0.05 * X[:, :5]
-    with pytest.warns(cbm.ConvergenceWarning, match="NEC 30 cannot .* separable"):
+    with pytest.warns(cbm.NecWarning, match="NEC 30 cannot .* separable"):
         result = cbm.anec(X, y, X, y, nec=(1, 30), protocol=protocol)
     assert list(result.accuracy) == list(result.heads) == [1]
     assert result.average is None
@@ -138,11 +142,30 @@ def test_a_head_refuses_rows_that_it_cannot_score():
 
 
 def test_the_probes_solver_agrees_with_scikit_learn():
-    from cbm_jax.data.table import Table
-    from cbm_jax.solver.ridge import ridge_path
 
     *_, head = ridge_path(Table.of(X), Y, [0.1, 0.01])
     peer = LogisticRegression(C=1 / (0.01 * len(X)), tol=1e-8, max_iter=5000).fit(X, Y)
     exact = replace(head, weight=peer.coef_, bias=peer.intercept_)
     assert judge(X, Y, head).objective == pytest.approx(judge(X, Y, exact).objective, abs=1e-3)
     assert head.converged
+
+
+def test_standardising_is_exact_when_the_first_row_is_an_outlier():
+    column = np.zeros((50_000, 2), np.float32)
+    column[::1000, 0], column[0, 1] = 7.3, 100.1
+    np.testing.assert_allclose(Table.of(column).moments.std, column.astype(float).std(axis=0), 1e-5)
+
+
+def test_a_small_l1_share_still_finds_the_true_nec():
+    X, y = blobs()
+    head = cbm.fit_at_nec(X, y, 5, l1_ratio=0.02)[5]
+    (exact,) = cbm.elastic_net_path(X, y, [head.lam], l1_ratio=0.02, tol=1e-3)
+    assert exact.nec == pytest.approx(5, abs=0.4)
+
+
+def test_an_unreached_target_is_put_down_to_its_real_cause():
+    X, y = blobs()
+    with pytest.warns(cbm.NecWarning, match="all that 40 concepts allow"):
+        cbm.fit_at_nec(X, y, 39)
+    with pytest.warns(cbm.NecWarning, match="Standardise"):
+        cbm.fit_at_nec(X * np.where(np.arange(40) == 0, 1e4, 1), y, 10)

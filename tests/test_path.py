@@ -209,6 +209,7 @@ def spoiled(value):
         (X, np.where(np.arange(600) == 9, np.nan, Y), {}, r"y\[9\] is nan"),
         (X, Y + 0.5, {}, r"y\[0\] is 0.5"),
         (X, [None, *"ab" * 299, "a"], {}, r"y\[0\] is None"),
+        (X, [*"ab" * 299, "a", np.nan], {}, r"y\[599\] is nan"),
         (X, 0 * Y, {}, "only one class"),
         (0 * X + 2, Y, {}, "No column"),
         (X, Y, {"lambdas": [0.1, 0]}, r"lambdas\[1\] is 0"),
@@ -241,3 +242,12 @@ def test_reference_solutions_on_cifar_100(name, objectives):
         verdict = certify(data["X_train"], data["y_train"], head.weight, head.bias, head.lam)
         assert verdict.kkt <= 0.01
         assert verdict.objective == pytest.approx(objectives[head.lam], abs=2e-5)
+
+
+@pytest.mark.filterwarnings("ignore::cbm_jax.errors.ConvergenceWarning")
+@pytest.mark.parametrize(("offset", "lam"), [(30, 4.95e-4), (300, 0.02), (0, 3e-6)])
+def test_where_float32_is_too_coarse_the_certificate_is_float64(offset, lam):
+    X, y = blobs(seed=4)
+    for head in cbm.elastic_net_path(X + offset, y, lam * np.geomspace(2, 1, 4), max_iter=100):
+        assert head.kkt == pytest.approx(judge(X + offset, y, head).kkt, rel=1e-3)
+        assert head.converged == (head.kkt <= 0.01)

@@ -201,3 +201,28 @@ def test_a_pinned_download_is_checked_and_fetched_once(tmp_path, monkeypatch):
         finally:
             server.shutdown()
     assert len(list(tmp_path.rglob("*.txt"))) == 1
+
+
+def test_splits_under_other_names_are_not_silently_taken_as_classes(tmp_path):
+    for name in ("seg_train", "seg_test"):
+        paint_images(tmp_path / name, 2)
+    with pytest.warns(CbmWarning, match="If they are splits"):
+        scan_images(tmp_path)
+
+
+def test_a_store_refuses_its_class_names_in_another_order(tmp_path):
+    root = paint_images(tmp_path / "images", 2)
+    scan_images(root, ["a", "b", "c"]).store_at(tmp_path / "store")
+    with pytest.raises(CbmError, match="class names: 'c', 'a'"):
+        scan_images(root, ["c", "b", "a"]).store_at(tmp_path / "store")
+
+
+def test_pixels_without_a_set_range_are_not_guessed_at(tmp_path):
+    Image.fromarray(np.ones((2, 2), np.float32)).save(tmp_path / "a.tif")
+    with pytest.raises(CbmError, match="32-bit"):
+        open_image(tmp_path / "a.tif")
+
+
+def test_classes_that_differ_in_their_numbers_do_not_share_a_numbered_list():
+    with pytest.raises(CbmError, match="both match '10 euro'"):
+        ConceptSet(["a"], {"10 euro": ["a"]}).for_classes(["10_euro", "20_euro"])

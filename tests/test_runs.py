@@ -189,15 +189,48 @@ def test_the_papers_configs_are_valid_and_pin_the_authors_files(file):
             assert sha256(SHARED / "data" / "concept-files" / name) == pinned.sha256
 
 
+def test_help_does_not_load_jax():
+    program = """
+import atexit, sys, cbm_jax.cli
+atexit.register(lambda: print("jax" in sys.modules))
+cbm_jax.cli.main()
+"""
+    assert python("-c", program, "run", "--help").splitlines()[-1] == "False"
+
+
 def test_importing_is_light_and_leaves_jax_as_it_was():
     program = """
-import sys, cbm_jax.cli
-try: cbm_jax.cli.main(["run", "--help"])
-except SystemExit: pass
-assert "jax" not in sys.modules
-import jax
+import sys, jax
 before = dict(jax.config.values)
+import cbm_jax
 cbm_jax.anec, cbm_jax.load, cbm_jax.elastic_net_prox
 print(jax.config.values == before, {"torch", "matplotlib", "pydantic"} & set(sys.modules))
 """
-    assert python("-c", program).endswith("True set()\n")
+    assert python("-c", program) == "True set()\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--backbone timm:resnet18", "no features with the 'model'"),
+        ("--preset paper", "no features with the 'model'"),
+        ("--prompts all", "no detections with the 'prompts'"),
+        ("--concepts list.txt", "no detections with the 'concepts'"),
+        ("--preset light --set embed.crops=5 --set train.crop_probability=0.5", "has no crops"),
+    ],
+)
+def test_settings_that_a_store_was_not_made_with_are_refused(
+    cbm, tmp_path, monkeypatch, options, message
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "list.txt").write_text("a tail\n")
+    outcome = cbm("run", "--store", SAMPLE_STORE, "--out", "run", *options.split(), status=2)
+    assert message in outcome.err
+
+
+def test_training_on_detections_without_crops_says_so(cbm, tmp_path):
+    shutil.copytree(SAMPLE_STORE, tmp_path / "store", ignore=shutil.ignore_patterns("crops-*"))
+    assert (
+        "without crops"
+        in cbm("train", "--out", tmp_path, "--nec", 1, "--set", "train.epochs=1").err
+    )

@@ -4,13 +4,13 @@ from helpers import blobs
 from sklearn.linear_model import LogisticRegression
 from sklearn.utils.estimator_checks import check_estimator
 
-from cbm_jax import CbmError, ConvergenceWarning
+from cbm_jax import CbmError, NecWarning
 from cbm_jax.sklearn import SparseClassifier
 
 X, Y = blobs()
 
 
-@pytest.mark.filterwarnings("ignore::cbm_jax.errors.ConvergenceWarning")  # its data is too narrow
+@pytest.mark.filterwarnings("ignore::cbm_jax.errors.CbmWarning")  # its data is too narrow
 @pytest.mark.parametrize("estimator", [SparseClassifier(), SparseClassifier(lam=0.01)], ids=repr)
 def test_check_estimator(estimator):
     results = check_estimator(estimator, on_skip=None)
@@ -26,7 +26,7 @@ def test_lam_gives_scikit_learns_probabilities_on_uncentred_data():
 
 def test_nec_is_exact_or_announced():
     assert np.count_nonzero(SparseClassifier(nec=7).fit(X, Y).coef_) == 35
-    with pytest.warns(ConvergenceWarning) as caught:
+    with pytest.warns(NecWarning) as caught:
         narrow = SparseClassifier().fit(X[:, :3], Y)
     assert f"NEC {narrow.nec_:.0f} is used instead" in str(caught[-1].message)
     with pytest.raises(CbmError, match="cannot be combined"):

@@ -16,7 +16,7 @@ from cbm_jax.data.importing import import_arrays
 from cbm_jax.data.store import Store
 from cbm_jax.precompute.crops import choose_crops
 
-ORIGIN = {"model": "m", "revision": "r1", "weights": "w1"}
+ORIGIN = {"model": "m", "revision": "r1", "weights": "w1", "preprocessing": {"size": 224}}
 
 
 def count(rows, advance):
@@ -28,6 +28,8 @@ def test_a_resumed_entry_refuses_other_weights(tmp_path):
     assert plan.fill(ORIGIN, 200, count, "", shard=(0, 2)) is None
     with pytest.raises(CbmError, match=r"other weights.*revision r1"):
         plan.fill(ORIGIN | {"weights": "w2"}, 200, count, "")
+    with pytest.raises(CbmError, match=r"prepares images otherwise.*'size'"):
+        plan.fill(ORIGIN | {"preprocessing": {"size": 256}}, 200, count, "")
     assert plan.fill(ORIGIN, 200, count, "").array("numbers").tolist() == list(range(200))
 
 

@@ -118,6 +118,11 @@ def _match_classes(names: Sequence[str], keys: list[str]) -> list[str]:
             f"The concept file has no list for {len(missing)} of the images' classes: "
             f"{', '.join(missing[:5])}. Add the lists, or rename the folders to match."
         )
+    owner: dict[str, str] = {}
+    for name, key in zip(names, matches, strict=True):
+        # 134.crane and 517.crane may share the list of "crane", but not that of "134 crane".
+        if (other := owner.setdefault(key, name)) != name and _NUMBER_PREFIX.match(key):
+            raise CbmError(f"Classes {other!r} and {name!r} both match {key!r}. List each by name.")
     return matches
 
 

@@ -1,8 +1,10 @@
 """What one experiment reads from a store: its entries, and its rows by split."""
 
+import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,28 +27,49 @@ class Sources(NamedTuple):
         return {"rows": self.store.digest} | {k: e.name if e else None for k, e in entries.items()}
 
 
-def find_sources(store: Store, features: str | None = None, labels: str | None = None) -> Sources:
-    """The named entries, or else the store's only ones, with the most crops made from them."""
+class Wanted(NamedTuple):
+    """An entry by `name`, or else by what its recipe must say."""
+
+    name: str | None = None
+    recipe: Mapping[str, Any] = {}
+
+    def matches(self, entry: Entry) -> bool:
+        if self.name:
+            return entry.name == self.name
+        return all(entry.recipe.get(key) == value for key, value in self.recipe.items())
+
+
+ANY = Wanted()
+
+
+def find_sources(
+    store: Store, features: Wanted = ANY, labels: Wanted = ANY, crops: int | None = None
+) -> Sources:
+    """The store's one wanted entry of each kind. Of crops, `crops` an image or else the most."""
     found = choose_entry(store, ("features",), features, "use.features")
     if found is None:
         raise CbmError(f"{store.path} has no features yet. Run `cbm embed` or `cbm import`.")
     marked = choose_entry(store, ("detections", "labels"), labels, "use.labels")
-    pair = (found.name, marked.name if marked else None)
-    crops = [
-        e for e in store.entries("crops") if (e.recipe["features"], e.recipe["detections"]) == pair
-    ]
+    recipe = {"features": found.name, "detections": marked.name if marked else None}
+    wanted = Wanted(None, recipe if crops is None else recipe | {"per_image": crops})
+    cut = filter(wanted.matches, store.entries("crops"))
     return Sources(
-        store, found, marked, max(crops, key=lambda e: e.recipe["per_image"], default=None)
+        store, found, marked, max(cut, key=lambda e: e.recipe["per_image"], default=None)
     )
 
 
-def choose_entry(store: Store, kinds: tuple[str, ...], name: str | None, key: str) -> Entry | None:
+def choose_entry(store: Store, kinds: tuple[str, ...], wanted: Wanted, key: str) -> Entry | None:
+    """`None` if the store has no entry of these kinds. `key` is the setting that names one."""
     entries = store.entries(*kinds)
-    matching = [entry for entry in entries if name in (None, entry.name)]
-    if len(matching) == 1 or not (entries or name):
+    matching = [entry for entry in entries if wanted.matches(entry)]
+    if len(matching) == 1 or not (entries or wanted.name):
         return next(iter(matching), None)
-    problem = f"no {kinds[0]} named {name!r}" if name else f"several sets of {kinds[0]}"
-    listed = "".join(f"\n  {entry.name}: {entry.summary()}" for entry in entries)
+    asked = f"named {wanted.name!r}" if wanted.name else f"with the {some(wanted.recipe)} asked for"
+    problem = f"several sets of {kinds[0]}" if matching else f"no {kinds[0]} {asked}"
+    listed = "".join(
+        f"\n  {entry.name}: {entry.summary()}, made {time.ctime(entry.path.stat().st_mtime)}"
+        for entry in entries
+    )
     raise CbmError(f"{store.path} has {problem}. Choose one with --set {key}=NAME.{listed}")
 
 

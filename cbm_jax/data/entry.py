@@ -19,7 +19,7 @@ from filelock import FileLock
 from cbm_jax import progress
 from cbm_jax.data.arrays import load_npy
 from cbm_jax.data.files import read_json, reading_saved, staged, write_json
-from cbm_jax.errors import CbmError
+from cbm_jax.errors import CbmError, some
 
 Record = dict[str, Any]
 Parts = Mapping[str, np.ndarray | pa.Table]
@@ -56,7 +56,7 @@ class Entry:
 
     def summary(self) -> str:
         """The recipe in a line."""
-        shown = {**self.recipe, "model": self.recipe.get("model") or "imported"}
+        shown = {**self.recipe, "model": self.origin.get("model") or "imported"}
         if "concepts" in shown:
             shown["concepts"] = len(shown["concepts"])
         return ", ".join(f"{k} {v}" for k, v in shown.items() if isinstance(v, str | int | float))
@@ -109,6 +109,10 @@ class PlannedEntry:
         """
         with self._lock():
             chunks = [] if self.finished() else self._plan_chunks(origin, size)
+        if 0 < len(chunks) <= shard[0]:
+            progress.say(
+                f"{label}: nothing for shard {shard[0]}, as there are {len(chunks)} chunks"
+            )
         own = chunks[shard[0] :: shard[1]]
         done = sum(len(rows) for path, rows in own if path.is_dir())
         with progress.track(label, sum(len(rows) for _, rows in own), done) as advance:
@@ -163,11 +167,27 @@ class PlannedEntry:
 
 def require_same_model(recorded: Record, loaded: Record, what: str, way_out: str) -> None:
     """Refuse to put one model's output beside another's. `what` is what the first one did."""
+    require_same_weights(recorded, loaded, what, way_out)
+    if changed := changed_preprocessing(recorded, loaded):
+        raise CbmError(
+            f"{loaded['model']} now prepares images otherwise than when it {what}, in "
+            f"{some(changed)}. Restore those settings, or {way_out}."
+        )
+
+
+def require_same_weights(recorded: Record, loaded: Record, what: str, way_out: str) -> None:
     if recorded["weights"] != loaded["weights"]:
         raise CbmError(
             f"{loaded['model']} now has other weights than the ones that {what} (revision "
             f"{recorded['revision'] or recorded['weights']}). Restore those weights, or {way_out}."
         )
+
+
+def changed_preprocessing(recorded: Record, loaded: Record) -> list[str]:
+    """Settings that both have: libraries add settings and rename their classes over time."""
+    before, now = (origin.get("preprocessing", {}) for origin in (recorded, loaded))
+    shared = (key for key in before if key in now and not key.endswith(("_type", "_class")))
+    return [key for key in shared if before[key] != now[key]]
 
 
 def _write_parts(folder: Path, parts: Parts) -> None:

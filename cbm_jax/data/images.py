@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image, ImageOps
 
+from cbm_jax import progress
 from cbm_jax.data.files import sha256
 from cbm_jax.data.splits import SPLITS, TEST_SHARE, stratified_holdout
 from cbm_jax.data.store import Store
@@ -42,10 +43,16 @@ def open_image(path: Path) -> Image.Image:
         raise CbmError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     with file:
         try:
-            image = ImageOps.exif_transpose(Image.open(file))
+            image = ImageOps.exif_transpose(stored := Image.open(file))
         except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+            if getattr(error, "errno", None):  # the disk failed, and not the picture
+                raise CbmError(f"Cannot read {path}: {error}. Run the command again.") from error
             reason = "unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
             raise UnreadableImageError(f"{path} is not a readable image ({reason}).") from error
+    if image.mode == "F" or (image.mode == "I" and stored.format not in ("PNG", "PPM")):
+        raise UnreadableImageError(
+            f"{path} is not a readable image (32-bit pixels have no set range)."
+        )
     if image.mode.startswith("I"):  # 16 bits, which Pillow would clip to 255 rather than scale
         image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
@@ -72,6 +79,10 @@ class ImageFolder:
         if Store.exists(path):
             self._require_rows_of(store := Store(path))
             return store
+        sizes = ", ".join(f"{size:,} {split}" for split, size in self.sizes.items() if size)
+        progress.say(
+            f"New store of {len(self.classes):,} classes ({some(self.classes, 3)}): {sizes}"
+        )
         files = [self.root / name for name in self.ids]
         with ThreadPoolExecutor() as pool:
             digests = list(pool.map(_digest, files))
@@ -95,7 +106,9 @@ class ImageFolder:
             "gone": sorted(set(rows["id"]) - set(self.ids)),
         }
         if not any(changes.values()):
-            changes["class names"] = [name for name in self.classes if name not in store.classes]
+            changes["class names"] = [
+                new for new, old in zip(self.classes, store.classes, strict=True) if new != old
+            ]
         if not any(changes.values()):  # only a file whose date has changed is read again
             changes["edited"] = [
                 name
@@ -109,7 +122,7 @@ class ImageFolder:
             found = "; ".join(f"{how}: {some(ids, 3)}" for how, ids in changes.items() if ids)
             raise CbmError(
                 f"{store.path} was made from other images than those in {self.root} ({found}). "
-                "Name a new store for these images."
+                "Undo that, or leave out --images to use the store as it is, or name a new store."
             )
 
 
@@ -141,6 +154,9 @@ def scan_images(root: Path, class_names: list[str] | None = None) -> ImageFolder
         raise CbmError(
             f"{root} has {len(classes)} classes, but {len(class_names)} names are given."
         )
+    if odd := [name for _, _, name in found if re.search("[\ud800-\udfff]", name)]:
+        raise CbmError(f"{root} has file names that are not UTF-8: {some(odd)}. Rename them.")
+    _warn_if_classes_look_like_splits(root, classes)
     if ignored:
         names = [path.relative_to(root).as_posix() for path in ignored]
         warn(f"Ignored in {root}, as not images in a class folder: {some(names)}.")
@@ -174,6 +190,17 @@ def _split_folders(root: Path, ignored: list[Path]) -> dict[str, Path]:
     if "val" in folders and "test" not in folders:
         folders["test"] = folders.pop("val")
     return folders
+
+
+def _warn_if_classes_look_like_splits(root: Path, classes: list[str]) -> None:
+    if len(classes) > len(SPLITS) or not all((root / name).is_dir() for name in classes):
+        return
+    inside = [{path.name for path in _visible(root / name) if path.is_dir()} for name in classes]
+    if len(inside[0]) > 1 and all(names == inside[0] for names in inside):
+        warn(
+            f"{some(classes)} are taken as the classes, though each holds the folders "
+            f"{some(sorted(inside[0]), 3)}. If they are splits, name them train, val and test."
+        )
 
 
 def _labelled_files(split: Path, ignored: list[Path]) -> Iterator[tuple[str, Path]]:

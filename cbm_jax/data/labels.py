@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from cbm_jax.errors import CbmError
+from cbm_jax.errors import CbmError, some, warn
 
 
 def as_labels(y: Any, rows: int, name: str = "y") -> np.ndarray:
     """`y` as a vector of `rows` labels."""
     labels = np.asarray(y)
+    if labels.dtype.kind == "U" and not isinstance(y, np.ndarray):  # a NaN would become "nan"
+        labels = np.asarray(y, object)
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
     if labels.ndim != 1:
@@ -24,7 +26,10 @@ def as_labels(y: Any, rows: int, name: str = "y") -> np.ndarray:
             raise CbmError(f"{name}[{odd[0]}] is {labels[odd[0]]!r}. Give that row a label.")
         labels = np.array(labels.tolist())
     if labels.dtype.kind == "S":
-        labels = np.strings.decode(labels, "utf-8")
+        try:
+            labels = np.strings.decode(labels, "utf-8")
+        except UnicodeDecodeError as error:
+            raise CbmError(f"{name} holds bytes that are not UTF-8. Decode them first.") from error
     if labels.dtype.kind not in "biufU":
         raise CbmError(f"{name} must hold strings or whole numbers, not {labels.dtype}.")
     if labels.dtype.kind == "f":
@@ -49,5 +54,9 @@ def name_classes(classes: np.ndarray, names: list[str] | None) -> list[Any]:
         raise CbmError(
             f"{len(names)} class names stand for the labels 0 to {len(names) - 1}, but the labels "
             f"run from {classes[0]} to {classes[-1]}."
+        )
+    if unused := np.delete(np.array(names, object), classes).tolist():
+        warn(
+            f"No row has the class {some(unused)}. Check that label 0 is {names[0]!r}."
         )
     return [names[label] for label in classes]

@@ -16,6 +16,7 @@ FORMAT_VERSION = 1
 METRICS = "metrics.json"
 PLOT = "anec.png"
 CONCEPT_SCORES = "concepts.csv"
+_KEYS = ("checkpoint", "config", "store", "sources", "backbone", "training", "model")
 _CHECKPOINT = re.compile(r"checkpoint-[0-9a-f]{8}(\.orbax-checkpoint-tmp.*)?")
 
 
@@ -31,7 +32,11 @@ def require_no_results(path: Path) -> None:
 
 
 def read_record(path: Path) -> Record:
-    return read_versioned(path / "run.json", "run", FORMAT_VERSION)
+    record = read_versioned(path / "run.json", "run", FORMAT_VERSION)
+    with reading_saved(path / "run.json"):
+        if missing := [key for key in _KEYS if key not in record]:
+            raise KeyError(missing[0])
+    return record
 
 
 def read_arrays(path: Path, record: Record) -> dict[str, Any]:

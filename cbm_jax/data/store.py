@@ -70,7 +70,9 @@ class Store:
     def digest(self) -> str:
         """Identifies the rows, wherever the folder is."""
         columns = self.rows.drop_columns(set(self.rows.column_names) & {"modified"}).to_pydict()
-        return hashlib.sha256(json.dumps([self.sizes, columns]).encode()).hexdigest()[:16]
+        return hashlib.sha256(json.dumps([self.classes, self.sizes, columns]).encode()).hexdigest()[
+            :16
+        ]
 
     def split(self, name: str) -> range:
         start = sum(self.sizes[earlier] for earlier in SPLITS[: SPLITS.index(name)])

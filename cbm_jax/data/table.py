@@ -13,7 +13,7 @@ from jax.tree_util import Partial
 from cbm_jax import devices
 from cbm_jax.errors import CbmError
 
-_BATCH_ELEMENTS = 2**21
+_BATCH_ELEMENTS = 2**20
 
 
 class Moments(NamedTuple):
@@ -153,13 +153,13 @@ class Table:
         sums = np.zeros((2, self.width))
         with np.errstate(all="ignore"):
             for _, values in self.batches(own):
-                offsets = values - origin
+                offsets = np.subtract(values, origin, dtype=np.float64)
                 sums[0] += offsets.sum(axis=0)
                 sums[1] += np.einsum("nk,nk->k", offsets, offsets)
             first, second = devices.gather_hosts(sums).sum(axis=0) / len(self)
-        if not np.isfinite(second).all():
+        if not (fits := second < np.finfo(self.dtype).max).all():
             self.require_finite()
-            column = np.flatnonzero(~np.isfinite(second))[0]
+            column = np.flatnonzero(~fits)[0]
             raise CbmError(f"Column {column} of {self.name} overflows {self.dtype}. Rescale it.")
         std = np.sqrt(np.maximum(second - first**2, 0))
         return Moments((origin + first).astype(self.dtype), std.astype(self.dtype))

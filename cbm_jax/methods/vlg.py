@@ -47,11 +47,20 @@ class Batch(NamedTuple):
     present: Bool[ArrayLike, "examples concepts"]
 
 
+@jax.custom_jvp
+def _softplus(x: Array) -> Array:
+    """With a derivative that does not need the value, which training then never computes."""
+    return jax.nn.softplus(x)
+
+
+_softplus.defjvps(lambda tangent, _, x: tangent * jax.nn.sigmoid(x))
+
+
 def weighted_bce(layer: ConceptLayer, batch: Batch, positive_weight: Array) -> Array:
     """Binary cross-entropy of each example, averaged over the concepts."""
     logits = layer(jnp.asarray(batch.features))
     sign, weight = 1 - 2.0 * batch.present, 1 + (positive_weight - 1) * batch.present
-    return (weight * jax.nn.softplus(sign * logits)).mean(axis=-1)
+    return (weight * _softplus(sign * logits)).mean(axis=-1)
 
 
 def fit(trials: Sequence[Trial], vmap: bool | None = None) -> list[Bottleneck]:
@@ -177,6 +186,11 @@ def _crops(
         raise CbmError(
             f"crop_probability is {probability:g}, but the store has no crops of these features "
             "and detections. Run `cbm embed` again after `cbm annotate`, or set it to 0."
+        )
+    if entry is None and probability is None and detections and detections.origin["model"]:
+        warn(
+            "Training without crops, as the store has none of these features and detections. Run "
+            "`cbm embed` after `cbm annotate` to make them, or set train.crop_probability=0."
         )
     if entry is None or detections is None or probability == 0:
         return None, 0.0

@@ -17,7 +17,7 @@ from cbm_jax.solver.nec import NEC_TARGETS, fit_at_nec
 DEFAULT_NEC = 5
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class AnecResult:
     """Test accuracy by NEC.
 
@@ -57,13 +57,19 @@ def anec(
         as_labels(y_test, len(test), "y_test"),
     )
     _check_test_labels(np.unique(y_train).tolist(), np.unique(y_test).tolist())
-    test.require_finite()
+    _ = test.moments  # finds a NaN before the solver runs, each host in its own rows
 
     mean, std = train.moments
     standardize = train.moments.standardizer()
     heads = fit_at_nec(train.then(standardize), y_train, targets, **options)
     accuracy = accuracies(heads, test.then(standardize), y_test)
-    return AnecResult(accuracy, average(accuracy, targets), heads, mean, np.where(std > 0, std, 1))
+    return AnecResult(
+        accuracy=accuracy,
+        average=average(accuracy, targets),
+        heads=heads,
+        mean=mean,
+        std=np.where(std > 0, std, 1),
+    )
 
 
 def accuracies(heads: Mapping[int, Head], table: Table, y: np.ndarray) -> dict[int, float]:

@@ -10,7 +10,7 @@ from scipy.special import softmax
 from cbm_jax.solver.head import Head
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Reason:
     """One concept's part in a decision: `contribution = score × weight`.
 
@@ -28,7 +28,7 @@ class Reason:
         return self.concept if self.score >= 0 else f"NOT {self.concept}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Explanation:
     """The contributions of `reasons`, the `remainder` and the `bias` add up to `logit`."""
 
@@ -55,7 +55,12 @@ def explain_scores(
         probability=float(softmax(logits)[best]),
         logit=float(logits[best]),
         reasons=tuple(
-            Reason(concepts[i], float(scores[i]), float(weight[i]), float(contributions[i]))
+            Reason(
+                concept=concepts[i],
+                score=float(scores[i]),
+                weight=float(weight[i]),
+                contribution=float(contributions[i]),
+            )
             for i in ranked[:top]
         ),
         remainder=float(contributions[ranked[top:]].sum()),

@@ -1,5 +1,6 @@
 """An experiment's config: a TOML file, with changes from the command line or from Python."""
 
+import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,6 +16,7 @@ from cbm_jax.methods.settings import Settings, dotted, validated, with_changes
 from cbm_jax.precompute.specs import PRESETS, BackboneSpec, Prompts
 
 _PATH_KEYS = ("images", "concepts", "class_names", "store", "out", "embed.checkpoint")
+_MODEL_KEYS = ("embed.backbone", "annotate.detector")
 
 
 class PinnedFile(Settings):
@@ -97,6 +99,8 @@ class Config(Experiment):
             raise CbmError(
                 f"Give --{key} {alternative}on the command line, or set it in the config."
             )
+        if key == "out" and self.out and self.out.is_file():
+            raise CbmError(f"{self.out} is a file. Name a folder for --out.")
         return getattr(self, key)
 
 
@@ -107,16 +111,22 @@ def read_config(path: Path | None, changes: Mapping[str, Any]) -> Config:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise CbmError(f"{path} is not valid TOML: {error}.") from error
     if path is not None:
-        written = {
-            k: v for k, v in dotted(values).items() if k in _PATH_KEYS and isinstance(v, str)
-        }
-        values = with_changes(
-            values, {k: path.parent / Path(v).expanduser() for k, v in written.items()}
-        )
+        values = with_changes(values, _beside(path.parent, dotted(values)))
     values = with_changes(
         values, {key: value for key, value in changes.items() if value is not None}
     )
     return validated(Config, values, "The settings" if path is None else str(path))
+
+
+def _beside(folder: Path, values: Mapping[str, Any]) -> dict[str, str]:
+    """The values that are paths, from `folder`. A model's name is one if there is such a folder."""
+    written = {key: value for key, value in values.items() if isinstance(value, str)}
+    paths = {key: folder / os.path.expanduser(value) for key, value in written.items()}  # noqa: PTH111
+    return {
+        key: str(path)
+        for key, path in paths.items()
+        if key in _PATH_KEYS or (key in _MODEL_KEYS and (path / "config.json").is_file())
+    }
 
 
 def local_path(file: Path | PinnedFile) -> Path:

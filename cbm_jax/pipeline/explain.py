@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from cbm_jax.data import run_folder
-from cbm_jax.data.entry import require_same_model
+from cbm_jax.data.entry import changed_preprocessing, require_same_weights
 from cbm_jax.data.images import open_image
-from cbm_jax.errors import CbmError
+from cbm_jax.errors import CbmError, some, warn
 from cbm_jax.precompute.specs import BackboneSpec
 from cbm_jax.precompute.stages import load_backbone
 
@@ -27,5 +27,7 @@ def features_for(
     if checkpoint is None and recorded["checkpoint"]:
         checkpoint = Path(recorded["checkpoint"])
     backbone = load_backbone(BackboneSpec(recorded["model"], checkpoint), device)
-    require_same_model(recorded, backbone.origin, f"{run} was trained on", "give --checkpoint")
+    require_same_weights(recorded, backbone.origin, f"{run} was trained on", "give --checkpoint")
+    if changed := changed_preprocessing(recorded, backbone.origin):
+        warn(f"The backbone prepares images otherwise than in training, in {some(changed)}.")
     return np.concatenate([backbone.embed([backbone.prepare(open_image(i))]) for i in images])

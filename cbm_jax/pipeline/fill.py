@@ -1,13 +1,14 @@
 """From a config to a store that holds what its method needs."""
 
 from cbm_jax.data.concepts import ConceptSet, read_concepts, read_names
-from cbm_jax.data.dataset import Sources, choose_entry, find_sources
+from cbm_jax.data.dataset import Sources, Wanted, choose_entry, find_sources
 from cbm_jax.data.entry import Entry, Shard
 from cbm_jax.data.images import scan_images
 from cbm_jax.data.store import Store
 from cbm_jax.errors import CbmError
 from cbm_jax.methods import METHODS
 from cbm_jax.pipeline.config import Config, local_path
+from cbm_jax.precompute.specs import model_recipe
 from cbm_jax.precompute.stages import Precompute
 
 
@@ -16,7 +17,9 @@ def embed(config: Config, shard: Shard = (0, 1)) -> list[Entry | None]:
     stages = _stages(config, shard)
     detections = None
     if _wants_crops(config):
-        detections = choose_entry(stages.store, ("detections",), config.use.labels, "use.labels")
+        detections = choose_entry(
+            stages.store, ("detections",), Wanted(config.use.labels), "use.labels"
+        )
     features = _embed(stages, config)
     return [features] if detections is None else [features, _crop(stages, config, detections)]
 
@@ -32,6 +35,8 @@ def sources_for(config: Config) -> Sources:
         if not Store.exists(config.store_path) and config.store is None:
             raise CbmError("Give --images, or --store with a store that is already filled.")
         return stored_sources(config)
+    if config.use.features or config.use.labels:
+        raise CbmError("[use] chooses among a store's entries, so it cannot go with --images.")
     if not METHODS[config.method].needs_labels:
         stages = _stages(config)
         return Sources(stages.store, _whole(_embed(stages, config)))
@@ -45,7 +50,32 @@ def sources_for(config: Config) -> Sources:
 
 
 def stored_sources(config: Config) -> Sources:
-    return find_sources(Store(config.store_path), config.use.features, config.use.labels)
+    """The store's entries, which must agree with whatever the config says about their making."""
+    store = Store(config.store_path)
+    crops = config.embed.crops if "crops" in config.embed.model_fields_set else None
+    return find_sources(store, _wanted_features(config), _wanted_labels(config, store), crops)
+
+
+def _wanted_features(config: Config) -> Wanted:
+    stated, recipe = config.embed.model_fields_set, {}
+    if config.use.features:
+        return Wanted(config.use.features)
+    if stated & {"backbone", "checkpoint"} or "preset" in config.model_fields_set:
+        recipe = config.backbone.recipe()
+    return Wanted(None, recipe | config.embed.model_dump(include=stated & {"dtype"}))
+
+
+def _wanted_labels(config: Config, store: Store) -> Wanted:
+    if config.use.labels:
+        return Wanted(config.use.labels)
+    stated = config.annotate.model_fields_set
+    recipe = config.annotate.model_dump(include=stated & {"prompts", "floor"})
+    if "detector" in stated or "preset" in config.model_fields_set:
+        recipe |= model_recipe(config.detector)
+    if config.concepts:
+        concepts = read_concepts(local_path(config.concepts))
+        recipe["concepts"] = concepts.for_classes([str(name) for name in store.classes]).concepts
+    return Wanted(None, recipe)
 
 
 def _whole(entry: Entry | None) -> Entry:

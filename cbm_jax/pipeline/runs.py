@@ -55,8 +55,10 @@ def train(config: Config, sources: Sources, overwrite: bool) -> tuple[ConceptMod
     model = add_heads(bottleneck, trial.dataset, config.head)
 
     store, here = sources.store.path.resolve(), out.resolve()
+    # Without images no model ran: `backbone` and `detector` say what made the store.
+    unused = {"sweep"} if config.images else {"sweep", "preset", "embed", "annotate"}
     record = {
-        "config": config.model_dump(mode="json", exclude={"sweep"}),
+        "config": config.model_dump(mode="json", exclude=unused),
         "versions": {"cbm-jax": __version__, "python": platform.python_version()}
         | {name: version(name) for name in _LIBRARIES},
         "devices": [device.device_kind for device in jax.devices()],

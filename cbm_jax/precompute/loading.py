@@ -20,8 +20,9 @@ def pick_device(name: str | None) -> torch.device:
         return accelerator or torch.device("cpu")
     try:
         return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError) as error:
-        raise CbmError(f"PyTorch cannot use device {name!r}: {error}. Try 'cpu'.") from error
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).split(". ")[0].splitlines()[0]
+        raise CbmError(f"PyTorch cannot use device {name!r}: {cause}. Try 'cpu'.") from error
 
 
 @contextmanager
@@ -36,7 +37,7 @@ def loading(model: str, way_out: str) -> Iterator[None]:
         cause = cause if len(cause) <= 300 else f"{cause[:300]}…"
         raise CbmError(
             f"Cannot load {model} ({type(error).__name__}: {cause}). Check the name and the "
-            f"connection, or {way_out}, or try --preset light."
+            f"connection, or {way_out}. The models of --preset light are smaller downloads."
         ) from error
 
 
@@ -59,7 +60,10 @@ def describe(name: str, model: torch.nn.Module, preprocessing: Any) -> Record:
     """An entry's origin. The digest identifies weights whichever library or file they came from."""
     digest = hashlib.sha256()
     # Sorted by content, since libraries rename and reorder their tensors between releases.
-    tensors = (p.detach().cpu().contiguous().numpy() for p in model.parameters())
+    statistics = [
+        b for key, b in model.named_buffers() if key.endswith(("running_mean", "running_var"))
+    ]
+    tensors = (t.detach().cpu().contiguous().numpy() for t in [*model.parameters(), *statistics])
     for part in sorted(hashlib.sha256(tensor.tobytes()).digest() for tensor in tensors):
         digest.update(part)
     return {

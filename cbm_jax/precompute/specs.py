@@ -53,13 +53,22 @@ class BackboneSpec:
         library, model = self.parse()
         if self.checkpoint is not None and not self.checkpoint.exists():
             raise CbmError(f"The checkpoint {self.checkpoint} does not exist. Check the path.")
-        return {"model": f"{library}:{model}", "files": local_digests(self.checkpoint or model)}
+        files = _digests(self.checkpoint) if self.checkpoint else None
+        recipe = (
+            model_recipe(model) if library == "transformers" else {"model": model, "files": None}
+        )
+        return {"model": f"{library}:{recipe['model']}", "files": files or recipe["files"]}
 
 
-def local_digests(model: str | Path) -> list[str] | None:
-    """Digests of a model's files, so that retraining it changes the recipe; `None` on a hub."""
-    path = Path(model)
-    if not (path / "config.json").is_file() and not path.is_file():
-        return None
+def model_recipe(name: str) -> Record:
+    """A hub model goes by its name. One in a folder goes by its files, wherever they are."""
+    if Path(name, "config.json").is_file():
+        return {"model": "local", "files": _digests(Path(name))}
+    return {"model": name, "files": None}
+
+
+def _digests(path: Path) -> list[str]:
     files = [path] if path.is_file() else sorted(path.glob("[!.]*"))
-    return [sha256(file)[:16] for file in files if file.is_file()]
+    if not (digests := [sha256(file)[:16] for file in files if file.is_file()]):
+        raise CbmError(f"The checkpoint {path} holds no files. Check the path.")
+    return digests

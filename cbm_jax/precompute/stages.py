@@ -17,7 +17,7 @@ from cbm_jax.data.images import ImageFolder, UnreadableImageError
 from cbm_jax.data.store import Store
 from cbm_jax.errors import CbmError, warn
 from cbm_jax.precompute.crops import choose_crops, cut
-from cbm_jax.precompute.specs import BackboneSpec, Prompts, local_digests
+from cbm_jax.precompute.specs import BackboneSpec, Prompts, model_recipe
 from cbm_jax.progress import Advance
 
 if TYPE_CHECKING:
@@ -99,8 +99,7 @@ class Precompute:
         concepts = concepts.for_classes(self.store.classes)
         index = {concept: i for i, concept in enumerate(concepts.concepts)}
         recipe: dict[str, Any] = {
-            "model": detector_name,
-            "files": local_digests(detector_name),
+            **model_recipe(detector_name),
             "prompts": prompts or ("class" if concepts.classes else "all"),
             "floor": floor,
             "rows": len(self.store) if test_too else self.store.split("test").start,

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from cbm_jax import devices
-from cbm_jax.data.table import Moments
+from cbm_jax.data.table import Moments, apply_steps
 from cbm_jax.solver.design import Chunk, Design
 from cbm_jax.solver.loss import GROUP, Params, SparseParams, slot_group
 from cbm_jax.solver.working_set import WorkingSet
@@ -17,7 +17,7 @@ from cbm_jax.solver.working_set import WorkingSet
 _SAMPLES_PER_SLOT = 4
 _LEAST_SAMPLES = 256
 _RUN = 32
-_ACCELERATOR_CLASSES = 128
+_ACCELERATOR_SAMPLE = 2**24  # elements, of the classes that are sampled together
 _LEAST_VARIANCE = 0.01  # as a share of the concept's variance over all rows
 _RIDGE = 1e-4
 
@@ -52,7 +52,7 @@ def estimate_curvature(
     diagonal[:] = np.maximum(diagonal, least) * (1 + _RIDGE) / 2
     block = np.zeros((chosen.capacity, chosen.capacity, len(mass)), mass.dtype)
     block[used, used] = (lower + lower.swapaxes(1, 2)).transpose(1, 2, 0)
-    return jax.device_put(Curvature(block, origin + offset, mass))
+    return jax.device_put(Curvature(block, origin + offset, mass))  # type: ignore[arg-type]
 
 
 def _sampled_moments(
@@ -63,32 +63,39 @@ def _sampled_moments(
     marks: Float[Array, " samples"],
 ) -> tuple[Array, Array, Array]:
     """For each class, the sums over rows of h = p(1 − p), h·x and h·xxᵀ's lower triangle."""
-    x = chunk.data if chunk.steps is None else jax.lax.map(chunk.concepts, chunk.data)
+    concept_major = chunk.steps is None
+    if chunk.steps:
+        chunk = chunk._replace(
+            data=jax.lax.map(partial(apply_steps, chunk.steps), chunk.data), steps=()
+        )
     count = len(marks)
 
     def variances(block: tuple[Array, Array]) -> Array:
-        p = jax.nn.softmax(params.logits(block[0]), axis=0)
+        p = jax.nn.softmax(params.logits(chunk.concepts(block[0])), axis=0)
         return p * (1 - p) * block[1]
 
     def of_class(own: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         variance, concepts, centre = own
         mass, rows = _systematic_sample(variance, marks)
-        block, row = jnp.divmod(rows, x.shape[2])
+        block, row = jnp.divmod(rows, chunk.weights.shape[1])
 
         def add_group(group: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
             put = partial(jax.lax.dynamic_update_slice_in_dim, start_index=group * GROUP, axis=0)
-            where = (block, slot_group(concepts, group)[:, None], row)
-            values = x.at[where].get(mode="promise_in_bounds", wrap_negative_indices=False)
-            values -= slot_group(centre, group)[:, None]
+            wanted = slot_group(concepts, group)[:, None]
+            where = (block, wanted, row) if concept_major else (block, row, wanted)
+            values = chunk.data.at[where].get(mode="promise_in_bounds", wrap_negative_indices=False)
+            values = values.astype(centre.dtype) - slot_group(centre, group)[:, None]
             sample = put(sums[0], values)
             return sample, put(sums[1], values @ sample.T)
 
-        empty = tuple(jnp.zeros((len(concepts), n), x.dtype) for n in (count, len(concepts)))
+        empty = tuple(jnp.zeros((len(concepts), n), origin.dtype) for n in (count, len(concepts)))
         sample, products = jax.lax.fori_loop(0, layout.wanted, add_group, empty)
         return mass, mass * sample.mean(axis=1), mass / count * products
 
-    at_once = None if devices.on_cpu() else _ACCELERATOR_CLASSES
-    by_class = jax.lax.map(variances, (x, chunk.weights)).swapaxes(0, 1).reshape(len(origin), -1)
+    at_once = None if devices.on_cpu() else max(1, _ACCELERATOR_SAMPLE // (origin.shape[1] * count))
+    by_class = (
+        jax.lax.map(variances, (chunk.data, chunk.weights)).swapaxes(0, 1).reshape(len(origin), -1)
+    )
     return jax.lax.map(of_class, (by_class, layout.slots, origin), batch_size=at_once)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int
+from scipy.special import softmax
 
 from cbm_jax import devices
 from cbm_jax.data.table import Table, apply_steps
@@ -42,9 +43,10 @@ class Design:
     """Rows sharded over all devices: kept there if they fit, else streamed on every pass."""
 
     def __init__(self, table: Table, labels: np.ndarray, weights: np.ndarray, classes: int) -> None:
+        self.rows = len(table)
         self._table = table
         self._labels = labels.astype(np.int32)
-        self._weights = weights.astype(table.dtype)
+        self._weights = weights
 
         rows = -(-len(table) // devices.mesh().size)
         budget = devices.memory_budget(table.mapped)
@@ -72,6 +74,18 @@ class Design:
         others = [devices.start_thread(lane_total, lane) for lane in range(1, self._lanes)]
         return reduce(_add, (other.result() for other in others), lane_total(0))
 
+    def float64_gradient(
+        self, weight: np.ndarray, bias: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The loss's gradient by NumPy on the host: slow, but exact enough for any certificate."""
+        weight, total = weight.astype(float), np.zeros((len(bias), weight.shape[1] + 1))
+        for at, x in self._table.batches(devices.host_share(self.rows)):
+            residual = softmax(x @ weight.T + bias, axis=1)
+            residual[np.arange(len(x)), self._labels[at]] -= 1
+            total += (self._weights[at, None] * residual).T @ np.column_stack([x, np.ones(len(x))])
+        total = devices.gather_hosts(total).sum(axis=0)
+        return total[:, :-1], total[:, -1]
+
     def _chunk(self, index: int) -> Chunk:
         if index in self._kept:
             return self._kept[index]
@@ -84,9 +98,10 @@ class Design:
     def _piece(self, index: int, device: int) -> tuple[np.ndarray, ...]:
         rows = devices.share(len(self._table), device)[index * self._size :][: self._size]
         data = self._table.read(rows.start, rows.stop, self._size)
+        own = slice(rows.start, rows.stop)
         columns = (
-            np.pad(column[rows.start : rows.stop], (0, self._size - len(rows)))
-            for column in (self._labels, self._weights)
+            np.pad(column, (0, self._size - len(rows)))
+            for column in (self._labels[own], self._weights[own].astype(self._table.dtype))
         )
         return tuple(a.reshape(-1, self._block, *a.shape[1:]) for a in (data, *columns))
 

@@ -9,7 +9,7 @@ from cbm_jax.data.table import Table
 from cbm_jax.errors import CbmError
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Head:
     """Logits are `X @ weight.T + bias`.
 
@@ -20,8 +20,10 @@ class Head:
         lam: the strength of the penalty.
         l1_ratio: the L1 term's share of it.
         kkt: the largest violation of the optimality conditions, divided by `lam`. A pruned head
-            reports that of the solution it was pruned from.
+            reports that of the solution it was pruned from; a refitted one, that of its own
+            problem, which has no L1 term and only the kept weights.
         converged: whether `kkt` is within the tolerance that was asked for.
+        steps: how many the solver took at `lam`.
         source_nec: the NEC before pruning.
         variant: the options that set this head apart from the paper's, such as `("refit",)`.
     """
@@ -33,6 +35,7 @@ class Head:
     l1_ratio: float
     kkt: float
     converged: bool
+    steps: int
     source_nec: float
     variant: tuple[str, ...] = ()
 
@@ -43,7 +46,7 @@ class Head:
 
     def evidence(self) -> dict[str, Any]:
         """How the head was solved, as JSON."""
-        names = ("lam", "l1_ratio", "kkt", "converged", "source_nec")
+        names = ("lam", "l1_ratio", "kkt", "converged", "steps", "source_nec")
         return {name: getattr(self, name) for name in names}
 
     def logits(self, X: Any) -> np.ndarray:

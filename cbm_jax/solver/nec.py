@@ -6,14 +6,15 @@ from typing import Any, Literal
 
 import numpy as np
 
-from cbm_jax.errors import CbmError, ConvergenceWarning, some, warn
+from cbm_jax.errors import CbmError, NecWarning, some, warn
 from cbm_jax.solver.head import Head
 from cbm_jax.solver.inputs import ClassWeight, nec_targets, require_positive
-from cbm_jax.solver.problem import Options, Problem
+from cbm_jax.solver.problem import Options, Problem, Solution
 from cbm_jax.solver.search import by_search, on_paper_grid
 from cbm_jax.solver.support import prune_head, refit_head
 
 NEC_TARGETS = (5, 10, 15, 20, 25, 30)
+_HEAVY_PRUNING = 1.1
 
 
 def fit_at_nec(
@@ -70,32 +71,58 @@ def fit_at_nec(
     for target, count, solution in zip(targets, counts, found, strict=True):
         if solution.nonzeros < count:
             _report_unreached(
-                [later for later in targets if later >= target],
-                f"at the smallest λ, {solution.lam:.3g}, the NEC is "
-                f"{solution.nonzeros / len(problem.classes):.2f}, so the classes are separable "
-                "with fewer concepts or the others are redundant",
-                'Use protocol="search"' if protocol == "paper" else "Lower min_ratio",
+                targets[targets.index(target) :], *_diagnose(problem, solution, protocol)
             )
             break
         if refit or per_class:
             head = refit_head(problem, solution, target, per_class)
         else:
             head = prune_head(problem, solution, target)
-        if head.nec == target:
-            heads[target] = head
-        else:
-            _report_unreached([target], f"refitting uses only {head.nec:.2f}", "Allow any sign")
+        if head.nec < target:
+            _report_unreached(
+                [target], f"the refit has a use for only {head.nec:.2f}", "Add concepts"
+            )
+            continue
+        heads[target] = head
+        if protocol == "search" and solution.nonzeros > _HEAVY_PRUNING * count + 2:
+            warn(
+                f"NEC {target} is pruned from {head.source_nec:.2f}, as the path jumps over it. "
+                "Merge duplicate concepts, or lower tol.",
+                NecWarning,
+            )
     return heads
+
+
+def _diagnose(problem: Problem, last: Solution, protocol: str) -> tuple[str, str]:
+    """Why the densest solution falls short, and what to do."""
+    classes, concepts = last.params.weight.shape
+    found = f"at the smallest λ, {last.lam:.3g}, the NEC is {last.nonzeros / classes:.2f}"
+    if problem.badly_scaled:
+        return (
+            f"{found}, and the columns of X are far from centred or differ in scale",
+            "Standardise them",
+        )
+    if last.kkt > problem.options.tol:
+        return (
+            f"{found}, by a solution that did not converge (kkt {last.kkt:.2g})",
+            "Raise max_iter",
+        )
+    if last.nonzeros >= 0.9 * concepts * (
+        classes - 1
+    ):  # one class of each concept can stay at zero
+        return f"{found}, which is about all that {concepts} concepts allow", "Add concepts"
+    fix = 'Use protocol="search"' if protocol == "paper" else "Lower min_ratio"
+    return f"{found}, as the classes are separable with those or the rest are redundant", fix
 
 
 def fit_below(X: Any, y: Any, nec: int, **options: Any) -> dict[int, Head]:
     """For callers that need a head, when `nec` is out of reach: the largest below it, announced."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "NEC .* cannot be reached")
+        warnings.simplefilter("ignore", NecWarning)
         heads = fit_at_nec(X, y, range(1, max(nec, 2)), **options)
     if not heads:
         raise CbmError("Not even one concept a class is used at the smallest λ. Add concepts.")
-    warn(f"A head at NEC {max(heads)} is used instead.", ConvergenceWarning)
+    warn(f"A head at NEC {max(heads)} is used instead.", NecWarning)
     return {max(heads): heads[max(heads)]}
 
 
@@ -103,5 +130,5 @@ def _report_unreached(targets: list[int], cause: str, fix: str) -> None:
     warn(
         f"NEC {some(targets, 10)} cannot be reached, and is left out: {cause}. "
         f"{fix}, or ask for a smaller NEC.",
-        ConvergenceWarning,
+        NecWarning,
     )

@@ -31,6 +31,8 @@ _SUSPECT_DAMPING = 2.5
 _MOST_EFFORT = 64
 # Stop a little inside the tolerance, so that a judge with more bits agrees.
 _MARGIN = 0.95
+# Where rounding could use that margin up, stop further in and have NumPy judge in float64.
+_NOISY_MARGIN = 0.6
 
 
 class Solution(NamedTuple):
@@ -41,6 +43,7 @@ class Solution(NamedTuple):
     gradient: Params
     lam: float
     kkt: float
+    steps: int = 0
 
     @property
     def nonzeros(self) -> int:
@@ -126,21 +129,37 @@ class Problem:
     ) -> Solution:
         """The solution at `lam`. A `rough` one, from a round or two, has about the right NEC."""
         penalty = self.penalty(lam, support)
-        goal = _MARGIN * self.options.tol
+        # Which weights are zero turns on the L1 term, so a small one needs a smaller error.
+        scale = min(1, 2 * self.options.l1_ratio)
         best = point = _certified(start.params, start.loss, start.gradient, penalty, lam)
-        left, momentum = math.ceil(self.options.max_iter), None
+        taken, momentum = 0, None
         rounds = chain(_ROUNDS[start.lam == lam :], repeat(_ROUNDS[-1]))
         for most in _ROUGH_ROUNDS if rough else rounds:
-            if left <= 0 or point.kkt <= (_ROUGH_KKT if rough and momentum else goal):
+            margin = _NOISY_MARGIN if self._is_noisy(point) else _MARGIN
+            goal = scale * margin * self.options.tol
+            left = math.ceil(self.options.max_iter) - taken
+            if left <= 0 or point.kkt <= (scale * _ROUGH_KKT if rough and momentum else goal):
                 break
             point, momentum, steps = self._round(
                 point, penalty, goal * lam, min(most, left), momentum
             )
             best = point if rough or point.kkt < best.kkt else best
-            left -= steps
+            taken += steps
             if steps == _ROUNDS[-1] and momentum.damping > _SUSPECT_DAMPING:
                 self._effort = min(4 * self._effort, _MOST_EFFORT)
-        return best
+        if not rough and self._is_noisy(best):
+            exact = self.design.float64_gradient(*best.params)
+            best = best._replace(
+                kkt=float(largest_violation(best.params, Params(*exact), penalty)) / lam
+            )
+        return best._replace(steps=taken + (start.steps if start.lam == lam else 0))
+
+    def _is_noisy(self, point: Solution) -> bool:
+        """Whether rounding could put the gradient off by more than the margin allows."""
+        size = abs(self.moments.mean) + self.moments.std
+        logit = 1 + (abs(point.params.weight) @ size + abs(point.params.bias)).max()
+        noise = np.finfo(size.dtype).eps * max(size.max(), 1) * logit / math.sqrt(self.design.rows)
+        return bool(noise > (1 - _MARGIN) * self.options.tol * point.lam)
 
     def _round(
         self, start: Solution, penalty: Penalty, goal: float, most: int, carried: _Momentum | None
@@ -195,19 +214,25 @@ class Problem:
         if not converged:
             warn(self._advice(solution), ConvergenceWarning)
         return Head(
-            *solution.params,
+            **solution.params._asdict(),
             classes=self.classes,
             lam=solution.lam,
             l1_ratio=self.options.l1_ratio,
             kkt=solution.kkt,
             converged=converged,
+            steps=solution.steps,
             source_nec=solution.nonzeros / len(self.classes),
             variant=self.options.variant,
         )
 
-    def _advice(self, solution: Solution) -> str:
+    @property
+    def badly_scaled(self) -> bool:
         mean, std = (moment[self.moments.std > 0] for moment in self.moments)
-        if (abs(mean) > 10 * std).any() or std.max() > 100 * std.min():
+        return bool((abs(mean) > 10 * std).any() or std.max() > 100 * std.min())
+
+    def _advice(self, solution: Solution) -> str:
+        std = self.moments.std
+        if self.badly_scaled:
             fix = "Standardise the columns of X, which are far from centred or differ in scale."
         elif self.options.tol * solution.lam < 10 * np.finfo(std.dtype).eps * std.max():
             fix = (

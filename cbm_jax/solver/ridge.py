@@ -37,4 +37,13 @@ def ridge_path(table: Table, y: np.ndarray, lambdas: Iterable[float]) -> Iterato
             objective, flat, args=(lam,), jac=True, method="L-BFGS-B", options=options
         )
         flat, kkt = result.x, float(abs(result.jac).max() / lam)
-        yield Head(*unpack(flat), classes, lam, 0.0, kkt, kkt <= _TOL, float(table.width))
+        yield Head(
+            **unpack(flat)._asdict(),
+            classes=classes,
+            lam=lam,
+            l1_ratio=0.0,
+            kkt=kkt,
+            converged=kkt <= _TOL,
+            steps=result.nit,
+            source_nec=float(table.width),
+        )

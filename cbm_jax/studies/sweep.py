@@ -15,7 +15,7 @@ from cbm_jax import devices, progress
 from cbm_jax.data.dataset import Sources
 from cbm_jax.data.entry import Record
 from cbm_jax.data.files import read_json, write_json
-from cbm_jax.errors import CbmError, some, warn
+from cbm_jax.errors import CbmError, ConvergenceWarning, NecWarning, some, warn
 from cbm_jax.methods import METHODS
 from cbm_jax.methods.base import Bottleneck, Trial, add_heads
 from cbm_jax.methods.experiment import Experiment
@@ -27,7 +27,7 @@ _REPEATS = ("seed", "fold")
 _LAYERS_AT_ONCE = 8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SweepResult:
     """Accuracies are fractions, and `None` where a NEC was not reached.
 
@@ -63,6 +63,8 @@ def run_sweep(
         return folder / f"{digest[:16]}.json"
 
     results = {file: read_json(file) for file in map(file_of, points) if file.exists()}
+    if np.ptp(devices.gather_hosts(np.array(len(results)))):
+        raise CbmError(f"The hosts see different files in {folder}. Put it on a disk they share.")
     progress.say(f"Sweeping {len(points)} runs, of which {len(results)} are done")
 
     by_layer = defaultdict(list)  # runs that differ only in their heads share a concept layer
@@ -92,9 +94,9 @@ def plan_sweep(
 ) -> list[Point]:
     """Every combination, validated before any is run."""
     for key, axis in grid.items():
-        if key in ("method", "head.nec") or key.partition(".")[0] not in Experiment.model_fields:
+        if key == "head.nec" or not (key == "seed" or key.startswith(("train.", "head."))):
             raise CbmError(
-                f"Cannot sweep {key}. A grid takes seed, validation_share, and the keys of "
+                f"Cannot sweep {key}. A grid takes seed, and the keys of "
                 "[train] and [head] but for head.nec, which gives the table's columns."
             )
         if not axis or len({repr(value) for value in axis}) < len(axis):
@@ -135,7 +137,15 @@ def _summarise(points: list[Point], results: list[Record]) -> SweepResult:
     if not scored:
         raise CbmError("No NEC was reached by every run, so none can be compared. Lower head.nec.")
     if missed := [nec for nec in targets if nec not in scored]:
-        warn(f"Runs are compared without NEC {some(missed, 10)}, which some did not reach.")
+        warn(
+            f"Runs are compared without NEC {some(missed, 10)}, which some did not reach.",
+            NecWarning,
+        )
+
+    if unsolved := [
+        label(p.values) for p, r in zip(points, results, strict=True) if not r["converged"]
+    ]:
+        warn(f"These runs have a head that did not converge: {some(unsolved)}.", ConvergenceWarning)
 
     trials, groups = [], defaultdict(list)
     for point, result in zip(points, results, strict=True):
@@ -149,7 +159,7 @@ def _summarise(points: list[Point], results: list[Record]) -> SweepResult:
     settings = [json.loads(setting) for setting in groups]
     summary = [s | _spread(runs) for s, runs in zip(settings, groups.values(), strict=True)]
     best = settings[int(np.argmax([row["val"] for row in summary]))]
-    return SweepResult(trials, summary, best, scored)
+    return SweepResult(trials=trials, summary=summary, best=best, scored_nec=scored)
 
 
 def _spread(runs: list[Record]) -> Record:
