@@ -11,6 +11,8 @@ from helpers import ROOT, blobs, finish, judge, planted_arrays, start_python
 
 import cbm_jax
 from cbm_jax.data.importing import import_arrays
+from cbm_jax.solver.path import descend
+from cbm_jax.solver.problem import Options, Problem
 
 X, Y = blobs(rows=4999, concepts=300, classes=7, signal=0.12)
 ORDER = np.argsort(Y, kind="stable")  # so that no device sees every class
@@ -96,3 +98,15 @@ def test_bfloat16_is_solved_as_the_numbers_that_it_holds(monkeypatch):
     rounded = X.astype(ml_dtypes.bfloat16)
     (head,) = cbm_jax.elastic_net_path(rounded, Y, [0.015])
     assert judge(rounded, Y, head).kkt <= 0.01
+
+
+@pytest.mark.parametrize(("sample_rows", "kept"), [(7 * 170, True), (7 * 3, False)])
+def test_stepping_on_a_sample_is_certified_on_all_rows_or_given_up(monkeypatch, sample_rows, kept):
+    monkeypatch.setattr("cbm_jax.solver.design._SAMPLE_ROWS", sample_rows)
+    monkeypatch.setattr("cbm_jax.solver.design._SAMPLE_ROWS_OF_A_CLASS", 1)
+    problem = Problem(X, Y, Options())
+    assert problem.rounds._sample.rows == sample_rows
+    *_, solution = descend(problem, [0.03])
+    assert solution.nonzeros > 20
+    assert judge(X, Y, problem.head(solution)).kkt <= 0.01
+    assert (problem.rounds._sample is not None) == kept

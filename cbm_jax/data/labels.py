@@ -56,7 +56,5 @@ def name_classes(classes: np.ndarray, names: list[str] | None) -> list[Any]:
             f"run from {classes[0]} to {classes[-1]}."
         )
     if unused := np.delete(np.array(names, object), classes).tolist():
-        warn(
-            f"No row has the class {some(unused)}. Check that label 0 is {names[0]!r}."
-        )
+        warn(f"No row has the class {some(unused)}. Check that label 0 is {names[0]!r}.")
     return [names[label] for label in classes]

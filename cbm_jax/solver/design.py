@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 from scipy.special import softmax
 
 from cbm_jax import devices
+from cbm_jax.data.splits import place_in_class
 from cbm_jax.data.table import Table, apply_steps
 
 _CPU_BLOCK_LOGITS = 2**16  # a block's logits then stay in cache
@@ -20,6 +21,8 @@ _CPU_BLOCK_ROWS = (128, 512)
 _ACCELERATOR_BLOCK_ROWS = 2**14
 _CHUNK_ELEMENTS = 2**26  # in all lanes together
 _LEAST_LANE_ROWS = 2048
+_SAMPLE_ROWS = 50_000
+_SAMPLE_ROWS_OF_A_CLASS = 500
 
 
 class Chunk(NamedTuple):
@@ -44,6 +47,7 @@ class Design:
 
     def __init__(self, table: Table, labels: np.ndarray, weights: np.ndarray, classes: int) -> None:
         self.rows = len(table)
+        self._classes = classes
         self._table = table
         self._labels = labels.astype(np.int32)
         self._weights = weights
@@ -73,6 +77,21 @@ class Design:
 
         others = [devices.start_thread(lane_total, lane) for lane in range(1, self._lanes)]
         return reduce(_add, (other.result() for other in others), lane_total(0))
+
+    def sample(self) -> "Design | None":
+        """Random rows of each class, with its whole weight; `None` if that saves little.
+
+        With several hosts it is `None` too, as each would have to read the others' rows.
+        """
+        quota = max(_SAMPLE_ROWS_OF_A_CLASS, _SAMPLE_ROWS // self._classes)
+        weighted = np.flatnonzero(self._weights)
+        counts = np.bincount(self._labels[weighted])
+        if 4 * counts.clip(max=quota).sum() > self.rows or jax.process_count() > 1:
+            return None
+        rows = weighted[place_in_class(self._labels[weighted], seed=0) < quota]
+        labels, weights = self._labels[rows], self._weights[rows]
+        shares = np.bincount(self._labels, self._weights) / np.bincount(labels, weights)
+        return Design(self._table.take(rows), labels, weights * shares[labels], self._classes)
 
     def float64_gradient(
         self, weight: np.ndarray, bias: np.ndarray

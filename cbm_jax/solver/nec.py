@@ -9,7 +9,8 @@ import numpy as np
 from cbm_jax.errors import CbmError, NecWarning, some, warn
 from cbm_jax.solver.head import Head
 from cbm_jax.solver.inputs import ClassWeight, nec_targets, require_positive
-from cbm_jax.solver.problem import Options, Problem, Solution
+from cbm_jax.solver.problem import Options, Problem
+from cbm_jax.solver.rounds import Solution
 from cbm_jax.solver.search import by_search, on_paper_grid
 from cbm_jax.solver.support import prune_head, refit_head
 

@@ -8,7 +8,8 @@ import numpy as np
 from cbm_jax.errors import CbmError
 from cbm_jax.solver.head import Head
 from cbm_jax.solver.inputs import ClassWeight
-from cbm_jax.solver.problem import Options, Problem, Solution
+from cbm_jax.solver.problem import Options, Problem
+from cbm_jax.solver.rounds import Solution
 
 LONGEST_STRIDE = 0.5  # the smallest ratio of one λ to the last that keeps a warm start warm
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from cbm_jax.solver.path import LONGEST_STRIDE, descend, paper_lambdas
-from cbm_jax.solver.problem import Problem, Solution
+from cbm_jax.solver.problem import Problem
+from cbm_jax.solver.rounds import Solution
 
 _SLACK = 0.05  # how far above its target a solution may be
 _ROUGH_TRIES = 3  # near the target, before only certified solutions are trusted

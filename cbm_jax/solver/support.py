@@ -6,7 +6,8 @@ import numpy as np
 
 from cbm_jax.solver.head import Head
 from cbm_jax.solver.loss import Params
-from cbm_jax.solver.problem import Problem, Solution
+from cbm_jax.solver.problem import Problem
+from cbm_jax.solver.rounds import Solution
 
 _SPARE_ROUNDS = 20
 
@@ -25,7 +26,7 @@ def refit_head(problem: Problem, source: Solution, nec: int, per_class: bool) ->
     in matching pursuit.
     """
     support = _largest(abs(source.params.weight), nec, per_class)
-    solution = problem.evaluate(_prune(problem, source.params, support), source.lam)
+    solution = problem.rounds.evaluate(_prune(problem, source.params, support), source.lam)
     for _ in range(nec + _SPARE_ROUNDS):
         full = support.sum() == nec * len(support)
         solution = problem.solve(solution, source.lam, support, rough=not full)
