@@ -73,7 +73,7 @@ def test_the_command_writes_tables_and_a_plot(cbm, tmp_path, planted_store):
     shown = cbm("sweep", tmp_path / "sweep.toml", *options, "--out", tmp_path).out
     with (tmp_path / "trials.csv").open() as file:
         assert [row["fold"] for row in csv.DictReader(file)] == ["0", "1"] * 4
-    assert shown.count("±") == 4 * 3
+    assert shown.count("±") == 4 * 2
     assert set(json.loads((tmp_path / "best.json").read_text())) == {
         "train.threshold",
         "train.learning_rate",

@@ -75,12 +75,12 @@ def sweep_table(result: "SweepResult") -> Group:
         deviation = row[f"{column}_std"]
         return _percent(row[column]) + ("" if deviation is None else f" ± {100 * deviation:.2f}")
 
-    first = result.scored_nec[0]
-    table = _table(*result.best, "runs", "validation", "test", f"test at {first}", "")
+    keys = [key.removeprefix("train.") for key in result.best]
+    table = _table(*keys, "runs", "validation", "test", "")
     for row in result.summary:
         is_best = all(row[key] == value for key, value in result.best.items())
         setting = [Text(str(row[key])) for key in result.best]
-        scores = [spread(row, column) for column in ("val", "test", f"test_{first}")]
+        scores = [spread(row, column) for column in ("val", "test")]
         mark = "best" if is_best and result.best else ""
         table.add_row(*setting, str(row["runs"]), *scores, mark, style="bold" if is_best else "")
     title = f"Mean accuracy at NEC {', '.join(map(str, result.scored_nec))}; best by validation"

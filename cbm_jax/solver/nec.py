@@ -129,7 +129,7 @@ def fit_below(X: Any, y: Any, nec: int, **options: Any) -> dict[int, Head]:
 
 def _report_unreached(targets: list[int], cause: str, fix: str) -> None:
     warn(
-        f"NEC {some(targets, 10)} cannot be reached, and is left out: {cause}. "
+        f"NEC {some(targets, 10)} cannot be reached: {cause}. "
         f"{fix}, or ask for a smaller NEC.",
         NecWarning,
     )
