@@ -22,6 +22,8 @@ from cbm_jax.methods.experiment import Experiment
 from cbm_jax.methods.vlg import Task
 from cbm_jax.models.training import Job, train
 
+WARM_RUNS = 3
+
 
 def synthetic_store(path: Path, rows: int) -> Store:
     """CIFAR-100's shape: 512 features, and 824 concepts that each show in 1% of the images."""
@@ -36,10 +38,8 @@ def synthetic_store(path: Path, rows: int) -> Store:
 def train_in_pytorch(job: Job, X: torch.Tensor, C: torch.Tensor) -> list[float]:
     modules: list[torch.nn.Module] = []
     for arrays in job.model.arrays()["layers"]:
-        linear = torch.nn.Linear(*arrays["kernel"].shape)
-        linear.load_state_dict(
-            {"weight": torch.tensor(arrays["kernel"].T), "bias": torch.tensor(arrays["bias"])}
-        )
+        linear = torch.nn.Linear(*arrays["weight"].shape[::-1])
+        linear.load_state_dict({name: torch.tensor(array) for name, array in arrays.items()})
         modules += [linear, torch.nn.ReLU()]
     model = torch.nn.Sequential(*modules[:-1]).to(X.device)
     criterion = torch.nn.BCEWithLogitsLoss(pos_weight=torch.tensor(job.constants, device=X.device))
@@ -67,25 +67,29 @@ def compare(store: Store, args: argparse.Namespace) -> None:
     print(f"{len(X):,} × {X.shape[1]} to {C.shape[1]} concepts, {settings}")
     print(f"{hardware()}; PyTorch {torch.__version__} on {device}")
 
-    seconds = {}
-    for name, loop in {
+    loops = {
         "cbm-jax": lambda: train([job], "Training")[0].validation_loss,
         "PyTorch": lambda: train_in_pytorch(job, X, C),
-    }.items():
-        (losses, cold), (_, warm) = timed(loop), timed(loop)
-        seconds[name] = np.array([cold, warm])
+    }
+    # In turns, so that a busy spell of the machine falls on both.
+    runs = [[timed(loop) for loop in loops.values()] for _ in range(1 + WARM_RUNS)]
+    seconds = np.array([[time for _, time in run] for run in runs])
+    cold, warm = seconds[0], np.median(seconds[1:], axis=0)
+    for i, name in enumerate(loops):
+        loss = runs[0][i][0][-1]
         print(
-            f"{name}: {cold:.1f} s cold, {warm:.1f} s warm; last validation loss {losses[-1]:.6f}"
+            f"{name}: {cold[i]:.1f} s cold, {warm[i]:.1f} s warm; last validation loss {loss:.6f}"
         )
-    cold, warm = seconds["PyTorch"] / seconds["cbm-jax"]
-    print(f"cbm-jax is {cold:.2f} times as fast cold, and {warm:.2f} warm")
+    print(
+        f"cbm-jax is {cold[1] / cold[0]:.2f} times as fast cold, and {warm[1] / warm[0]:.2f} warm"
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--store", type=Path, help="synthetic if left out")
     parser.add_argument("--rows", type=int, default=50_000, help="of the synthetic store")
-    parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--hidden-layers", type=int, default=0)
     args = parser.parse_args()

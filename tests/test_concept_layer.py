@@ -49,7 +49,7 @@ def test_training_follows_pytorch_step_for_step(planted_store, planted, balance)
     peer = torch.nn.Sequential(torch.nn.Linear(16, 12), torch.nn.ReLU(), torch.nn.Linear(12, 12))
     for linear, arrays in zip(peer[::2], job.model.arrays()["layers"], strict=True):
         linear.weight.data, linear.bias.data = (
-            torch.tensor(arrays["kernel"].T),
+            torch.tensor(arrays["weight"]),
             torch.tensor(arrays["bias"]),
         )
     adam, losses = torch.optim.Adam(peer.parameters(), lr=0.01, weight_decay=0.01), []

@@ -21,9 +21,9 @@ def fit(trials: Sequence[Trial], vmap: bool | None = None) -> list[Bottleneck]:
 def _draw(trial: Trial) -> Bottleneck:
     features, labels = trial.dataset.train.features.width, trial.dataset.sources.labels
     width = trial.settings.width or (len(labels.recipe["concepts"]) if labels else features)
-    kernel = np.random.default_rng(trial.seed).standard_normal((features, width), np.float32)
+    draws = np.random.default_rng(trial.seed).standard_normal((features, width), np.float32)
     layer = ConceptLayer(
         scale=np.ones(features, np.float32),
-        layers=[{"kernel": kernel, "bias": np.zeros(width, np.float32)}],
+        layers=[{"weight": np.ascontiguousarray(draws.T), "bias": np.zeros(width, np.float32)}],
     )
     return Bottleneck(layer, [f"random {i}" for i in range(width)], {})

@@ -103,7 +103,7 @@ class Task:
         odds = positives / np.maximum(len(rows) - positives, 1)
         weight = settings.positive_weight / (odds if settings.balance else np.ones(len(odds)))
         # One scale keeps the backbone's geometry. Centring is left out on purpose: along the mean,
-        # the kernel moves a concept's threshold far faster than its bias could.
+        # the weights move a concept's threshold far faster than the bias could.
         size = np.sqrt(np.mean(np.hypot(*features.moments) ** 2)) if settings.rescale else 1
         scale = np.full(features.width, 1 / (size or 1))
         steps = -(-len(rows) // settings.batch_size)

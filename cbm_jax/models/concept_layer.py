@@ -14,26 +14,28 @@ class ConceptLayer(nnx.Module):
     """Affine maps with ReLU between them, on features that are first scaled."""
 
     def __init__(self, scale: Any, layers: list[dict[str, Any]]) -> None:
-        """Each of `layers` has a `kernel` (inputs × outputs) and a `bias`."""
+        """Each of `layers` has a `weight` (outputs × inputs) and a `bias`."""
         self.scale = nnx.Variable(scale)
-        self.kernels = nnx.List([nnx.Param(layer["kernel"]) for layer in layers])
+        self.weights = nnx.List([nnx.Param(layer["weight"]) for layer in layers])
         self.biases = nnx.List([nnx.Param(layer["bias"]) for layer in layers])
 
-    def __call__(self, features: Float[Array, "*rows features"]) -> Float[Array, "*rows concepts"]:
-        x = features.astype(jnp.float32) * self.scale.get_value()
-        for depth, (kernel, bias) in enumerate(zip(self.kernels, self.biases, strict=True)):
-            x = (jax.nn.relu(x) if depth else x) @ kernel.get_value() + bias.get_value()
-        return x
+    def __call__(self, features: Float[Array, "rows features"]) -> Float[Array, "rows concepts"]:
+        # With the images as columns, a CPU repacks the small batch for each product, and not the
+        # large weight. The barriers keep XLA from undoing that.
+        x = jax.lax.optimization_barrier((features.astype(jnp.float32) * self.scale.get_value()).T)
+        for depth, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
+            x = weight.get_value() @ (jax.nn.relu(x) if depth else x) + bias.get_value()[:, None]
+        return jax.lax.optimization_barrier(x).T
 
     @property
     def features(self) -> int:
-        return self.kernels[0].shape[0]
+        return self.weights[0].shape[1]
 
     def arrays(self) -> dict[str, Any]:
         """The constructor's arguments. They are what is saved, so no Flax release can change it."""
         layers = [
-            {"kernel": kernel.get_value(), "bias": bias.get_value()}
-            for kernel, bias in zip(self.kernels, self.biases, strict=True)
+            {"weight": weight.get_value(), "bias": bias.get_value()}
+            for weight, bias in zip(self.weights, self.biases, strict=True)
         ]
         tree = {"scale": self.scale.get_value(), "layers": layers}
         return jax.tree.map(np.asarray, tree)
@@ -52,15 +54,15 @@ def initial_layer(
 ) -> ConceptLayer:
     """A layer that answers `log_odds` for every image.
 
-    Its last kernel is zero: on a small data set, random weights would survive in the directions
+    Its last matrix is zero: on a small data set, random weights would survive in the directions
     that no image constrains, as noise.
     """
     rng, concepts = np.random.default_rng(seed), len(log_odds)
     inputs = [len(scale), *[concepts] * hidden_layers]
     layers = [
-        {"kernel": rng.normal(0, size**-0.5, (size, concepts)), "bias": np.zeros(concepts)}
+        {"weight": rng.normal(0, size**-0.5, (concepts, size)), "bias": np.zeros(concepts)}
         for size in inputs[:-1]
     ]
-    layers.append({"kernel": np.zeros((inputs[-1], concepts)), "bias": log_odds})
+    layers.append({"weight": np.zeros((concepts, inputs[-1])), "bias": log_odds})
     tree = {"scale": scale, "layers": layers}
     return ConceptLayer(**jax.tree.map(lambda array: array.astype(np.float32), tree))

@@ -147,6 +147,8 @@ def _train_segment(program: _Program, fixed: _Fixed, state: Any, segment: Segmen
             gradient = jax.grad(_batch_loss, 2)(
                 program, fixed, params, examples, weights / weights.sum()
             )
+            # Else XLA may update a weight while the gradient still reads it, and so copies it.
+            gradient, params = jax.lax.optimization_barrier((gradient, params))
             updates, adam = optimizer.update(gradient, adam, params)
             return optax.apply_updates(params, updates), adam
 
