@@ -31,14 +31,18 @@ def test_the_current_formats_have_a_fixture():
 def test_the_store_holds_what_was_put_in(saved):
     run, expected = saved
     opened = store.Store(run / "store")
-    features, labels, detections, crops = opened.entries("features", "labels", "detections", "crops")
+    features, labels, detections, crops = opened.entries(
+        "features", "labels", "detections", "crops"
+    )
     boxes = Boxes.from_table(detections.table("boxes"))
     assert opened.classes == ["ant", "bee", "cat"]
     np.testing.assert_array_equal(opened.labels, expected["labels"])
     np.testing.assert_array_equal(features.array("features"), expected["features"])
     np.testing.assert_array_equal(read_labels(labels).present.toarray(), expected["imported"])
     np.testing.assert_allclose(np.column_stack(boxes), expected["boxes"], rtol=1e-6)
-    np.testing.assert_array_equal(crops.array("features"), expected["features"][expected["crop_rows"]])
+    np.testing.assert_array_equal(
+        crops.array("features"), expected["features"][expected["crop_rows"]]
+    )
 
 
 def test_the_run_predicts_and_evaluates_as_it_did(cbm, saved):

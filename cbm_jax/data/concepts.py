@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from cbm_jax.data.files import read_text
 from cbm_jax.errors import CbmError, some, warn
@@ -16,6 +17,13 @@ _PUNCTUATION = re.compile(r"""[-_,.;:!?()/'"‘’“”–—]""")
 _ARTICLE = re.compile(r"^(?:an?|the) ")
 _NUMBER_PREFIX = re.compile(r"^\d+[._ -]+(?=\D)")
 _FORMS = 'Use {"class": ["concept", ...]} or ["concept", ...] in .json, or one a line in .txt.'
+
+
+class Vocabulary(NamedTuple):
+    """Concepts by position, as a store's recipes hold them."""
+
+    concepts: list[str]
+    class_concepts: list[list[int]]  # for each of the store's classes; empty for a flat list
 
 
 @dataclass(frozen=True)
@@ -29,13 +37,20 @@ class ConceptSet:
         """The lists of just these classes, under these names and in this order."""
         if not self.classes:
             return self
-        keys = _match_classes(names, list(self.classes))
+        keys = match_classes(names, list(self.classes))
         if unused := [key for key in self.classes if key not in keys]:
             warn(f"Ignored the concepts of classes that have no images: {some(unused, 3)}.")
         lists = {name: self.classes[key] for name, key in zip(names, keys, strict=True)}
         if bare := [name for name, concepts in lists.items() if not concepts]:
             raise CbmError(f"The concept file lists no concept for {some(bare)}. Add some.")
         return ConceptSet(list(dict.fromkeys(c for each in lists.values() for c in each)), lists)
+
+    def vocabulary(self, classes: Sequence[object]) -> Vocabulary:
+        names = [str(name) for name in classes]
+        own = self.for_classes(names)
+        index = {concept: i for i, concept in enumerate(own.concepts)}
+        lists = [own.classes[name] for name in names] if own.classes else []
+        return Vocabulary(own.concepts, [[index[concept] for concept in each] for each in lists])
 
 
 def read_concepts(path: Path) -> ConceptSet:
@@ -95,7 +110,7 @@ def _read_lists(path: Path) -> list[tuple[str | None, list[str]]]:
     return [(None if name is None else _tidy(name), concepts) for name, concepts in pairs]
 
 
-def _match_classes(names: Sequence[str], keys: list[str]) -> list[str]:
+def match_classes(names: Sequence[str], keys: list[str]) -> list[str]:
     """For each name its key: the same text, else the only one that is alike."""
     alike = defaultdict(list)
     for key in keys:

@@ -31,7 +31,7 @@ class Backbone:
         with loading(f"the backbone {spec.name}", "give local weights with --checkpoint"):
             parts = _LOADERS[library](model, spec.checkpoint)
         self.origin = describe(f"{library}:{model}", parts.model, parts.preprocessing)
-        self.origin["checkpoint"] = str(spec.checkpoint.resolve()) if spec.checkpoint else None
+        self.origin["checkpoint"] = spec.checkpoint_path
         self.prepare = parts.prepare
         self._forward = parts.forward
         parts.model.eval().to(self._device)
@@ -75,7 +75,8 @@ def _transformers(name: str, checkpoint: Path | None) -> _Parts:
     return _Parts(model, forward, prepare, json.loads(processor.to_json_string()))
 
 
-def _open_clip(name: str, checkpoint: Path | None) -> _Parts:
+def load_open_clip(name: str, checkpoint: Path | None) -> tuple[Any, Any, str]:
+    """The model, its transform of images, and the name of its architecture."""
     import open_clip
 
     architecture, _, tag = (name, "", "") if ":" in name else name.partition("/")
@@ -96,6 +97,11 @@ def _open_clip(name: str, checkpoint: Path | None) -> _Parts:
         **{f"image_{key}": published.get(key) for key in ("mean", "std", "interpolation")},
         image_resize_mode=published.get("resize_mode"),
     )
+    return clip, transform, architecture
+
+
+def _open_clip(name: str, checkpoint: Path | None) -> _Parts:
+    clip, transform, _ = load_open_clip(name, checkpoint)
     visual = clip.visual
     if hasattr(visual, "attnpool"):
         visual.attnpool.c_proj = torch.nn.Identity()

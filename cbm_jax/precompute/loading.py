@@ -41,12 +41,16 @@ def loading(model: str, way_out: str) -> Iterator[None]:
         ) from error
 
 
-def from_transformers(auto_class: Any, name: str, unused: tuple[str, ...] = ()) -> tuple[Any, bool]:
-    """The model, and whether all its weights were found. Only `unused` prefixes may be missing."""
+def quiet_transformers() -> None:
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+
+
+def from_transformers(auto_class: Any, name: str, unused: tuple[str, ...] = ()) -> tuple[Any, bool]:
+    """The model, and whether all its weights were found. Only `unused` prefixes may be missing."""
+    quiet_transformers()
     model, report = auto_class.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
         raise CbmError(

@@ -9,13 +9,14 @@ from cbm_jax.data.files import sha256
 from cbm_jax.errors import CbmError, some
 
 Prompts = Literal["class", "all"]
+PatchMode = Literal["crops", "tokens"]
 LIBRARIES = ("open_clip", "pytorchcv", "timm", "transformers")
 
 
 class Preset(NamedTuple):
     backbone: str
     detector: str
-    vision_language: str  # embeds images and text in one space; selected by `backbone = "clip"`
+    vision_language: str  # embeds images and text in one space
 
 
 PRESETS = {
@@ -48,6 +49,10 @@ class BackboneSpec:
         if library not in LIBRARIES:
             raise CbmError(f"Backbone {self.name!r}: the library must be one of {some(LIBRARIES)}.")
         return library, str(Path(model).resolve()) if Path(model, "config.json").exists() else model
+
+    @property
+    def checkpoint_path(self) -> str | None:
+        return str(self.checkpoint.resolve()) if self.checkpoint else None
 
     def recipe(self) -> Record:
         library, model = self.parse()

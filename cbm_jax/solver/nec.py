@@ -129,7 +129,6 @@ def fit_below(X: Any, y: Any, nec: int, **options: Any) -> dict[int, Head]:
 
 def _report_unreached(targets: list[int], cause: str, fix: str) -> None:
     warn(
-        f"NEC {some(targets, 10)} cannot be reached: {cause}. "
-        f"{fix}, or ask for a smaller NEC.",
+        f"NEC {some(targets, 10)} cannot be reached: {cause}. {fix}, or ask for a smaller NEC.",
         NecWarning,
     )

@@ -1,0 +1,142 @@
+"""The stages that store an image–text model's embeddings: of images, patches and names."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from PIL import Image
+
+from cbm_jax.data.arrays import STORED_DTYPES
+from cbm_jax.data.concepts import Vocabulary, readable_class_name
+from cbm_jax.data.entry import Entry, Parts, PlannedEntry, Record, Shard, require_same_model
+from cbm_jax.data.grid import patch_corners
+from cbm_jax.data.images import ImageFolder
+from cbm_jax.data.store import Store
+from cbm_jax.precompute.batching import IMAGES_AT_ONCE, batches, finite, needs_precompute_extra
+from cbm_jax.precompute.crops import cut
+from cbm_jax.precompute.specs import BackboneSpec, PatchMode
+from cbm_jax.progress import Advance
+
+if TYPE_CHECKING:
+    from cbm_jax.precompute.encoders import Encoder
+
+
+def open_encoder(spec: BackboneSpec, device: str | None = None) -> "Encoder":
+    with needs_precompute_extra():
+        from cbm_jax.precompute.encoders import load_encoder
+    return load_encoder(spec, device)
+
+
+def prepare_patches(
+    encoder: "Encoder", image: Image.Image, grid: int, mode: PatchMode
+) -> list[Any]:
+    if mode == "tokens":
+        return [encoder.prepare(image)]
+    cells = patch_corners(image.size, grid, encoder.frame)
+    return [encoder.prepare(cut(image, corners)) for corners in cells]
+
+
+def encode_patches(
+    encoder: "Encoder", prepared: list[list[Any]], grid: int, mode: PatchMode
+) -> dict[str, np.ndarray]:
+    """`patches` (images × patches × width); from tokens, the whole images' `features` as well."""
+    flat = [pixels for image in prepared for pixels in image]
+    if mode == "tokens":
+        return dict(zip(("features", "patches"), encoder.regions(flat, grid), strict=True))
+    return {"patches": encoder.images(flat).reshape(len(prepared), grid * grid, -1)}
+
+
+@dataclass(frozen=True)
+class Embedder:
+    """Loads the model once, if work is left. A stage returns `None` while other shards have some."""
+
+    store: Store
+    spec: BackboneSpec
+    dtype: str = "float32"
+    device: str | None = None
+    batch_size: int | None = None
+    shard: Shard = (0, 1)
+
+    def embed_images(self, images: ImageFolder) -> Entry | None:
+        plan = self._plan("embeddings")
+        if entry := plan.finished():
+            return entry
+        for entry in self.store.entries("patches"):  # their pass gave the whole images too
+            if entry.recipe == plan.recipe | {"grid": entry.recipe["grid"], "mode": "tokens"}:
+                return plan.write(
+                    entry.origin, {k: entry.array(k) for k in ("features", "readable")}
+                )
+        return self._fill(
+            plan,
+            images,
+            self._encoder.prepare,
+            lambda prepared: {"features": self._encoder.images(prepared)},
+            "Embedding images for text",
+        )
+
+    def embed_patches(self, images: ImageFolder, grid: int, mode: PatchMode) -> Entry | None:
+        plan = self._plan("patches", grid=grid, mode=mode)
+        return plan.finished() or self._fill(
+            plan,
+            images,
+            lambda image: prepare_patches(self._encoder, image, grid, mode),
+            lambda prepared: encode_patches(self._encoder, prepared, grid, mode),
+            f"Embedding {grid} × {grid} patches",
+            passes=1 if mode == "tokens" else grid * grid,
+        )
+
+    def embed_texts(self, vocabulary: Vocabulary, template: str = "{}") -> Entry:
+        """Of the concepts and of the class names, each put into `template`."""
+        recipe = self.spec.recipe() | {"template": template} | vocabulary._asdict()
+        plan = self.store.plan("texts", recipe)
+        if entry := plan.finished():
+            return entry
+        classes = [readable_class_name(str(name)) for name in self.store.classes]
+        parts = {
+            part: self._encoder.texts([template.replace("{}", name) for name in names])
+            for part, names in (("concepts", vocabulary.concepts), ("classes", classes))
+            if names
+        }
+        return plan.write(self._origin, parts)
+
+    @cached_property
+    def _encoder(self) -> "Encoder":
+        return open_encoder(self.spec, self.device)
+
+    @property
+    def _origin(self) -> Record:
+        """Refuses a model that is no longer the one whose embeddings these will be compared with."""
+        model = self.spec.recipe()
+        for entry in self.store.entries("embeddings", "patches", "texts"):
+            if model.items() <= entry.recipe.items():
+                what = f"made {entry.path}"
+                require_same_model(entry.origin, self._encoder.origin, what, "name a new store")
+        return self._encoder.origin
+
+    def _plan(self, kind: str, **rest: Any) -> PlannedEntry:
+        return self.store.plan(kind, self.spec.recipe() | {"dtype": self.dtype} | rest)
+
+    def _fill(
+        self,
+        plan: PlannedEntry,
+        images: ImageFolder,
+        prepare: Any,
+        encode: Any,
+        label: str,
+        passes: int = 1,
+    ) -> Entry | None:
+        blank = encode([prepare(Image.new("RGB", (64, 64)))])
+        size = max(1, (self.batch_size or IMAGES_AT_ONCE) // passes)
+
+        def compute(rows: range, advance: Advance) -> Parts:
+            dtype, readable = STORED_DTYPES[self.dtype], np.zeros(len(rows), bool)
+            parts = {name: np.zeros((len(rows), *a.shape[1:]), dtype) for name, a in blank.items()}
+            for batch in batches(rows, lambda row: prepare(images.open(row)), size, advance):
+                at = np.array(list(batch)) - rows.start
+                readable[at] = True
+                for name, values in encode(list(batch.values())).items():
+                    parts[name][at] = values
+            return {k: finite(v, self.spec.name) for k, v in parts.items()} | {"readable": readable}
+
+        return plan.fill(self._origin, len(self.store), compute, label, self.shard)
