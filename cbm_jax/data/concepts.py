@@ -61,8 +61,8 @@ def read_concepts(path: Path) -> ConceptSet:
     classes: dict[str, list[str]] = {}
     for name, written in lists:
         kept = []
-        for concept in filter(None, map(_tidy, written)):
-            kept.append(spelling.setdefault(_concept_key(concept), concept))
+        for concept in filter(None, map(tidy, written)):
+            kept.append(spelling.setdefault(concept_key(concept), concept))
             if kept[-1] != concept:
                 merged[f"{concept} → {kept[-1]}"] = None
         if name is not None:
@@ -79,12 +79,12 @@ def read_names(path: Path) -> list[str]:
     lists = _read_lists(path)
     if len(lists) != 1 or lists[0][0] is not None:
         raise CbmError(f"{path} must be a flat list: one name a line, or a JSON array.")
-    return list(filter(None, map(_tidy, lists[0][1])))
+    return list(filter(None, map(tidy, lists[0][1])))
 
 
 def readable_class_name(name: str) -> str:
     """`001.Black_footed_Albatross` as a prompt would spell it."""
-    return _tidy(_NUMBER_PREFIX.sub("", name).replace("_", " "))
+    return tidy(_NUMBER_PREFIX.sub("", name).replace("_", " "))
 
 
 def _read_lists(path: Path) -> list[tuple[str | None, list[str]]]:
@@ -107,11 +107,13 @@ def _read_lists(path: Path) -> list[tuple[str | None, list[str]]]:
             raise CbmError(f"{where}: expected a list of concepts. {_FORMS}")
         if odd := [concept for concept in concepts if not isinstance(concept, str)]:
             raise CbmError(f"{where}: concepts must be quoted text, not {some(odd, 1)}.")
-    return [(None if name is None else _tidy(name), concepts) for name, concepts in pairs]
+    return [(None if name is None else tidy(name), concepts) for name, concepts in pairs]
 
 
-def match_classes(names: Sequence[str], keys: list[str]) -> list[str]:
-    """For each name its key: the same text, else the only one that is alike."""
+def match_classes(
+    names: Sequence[str], keys: list[str], source: str = "the concept file"
+) -> list[str]:
+    """For each name its key in `source`: the same text, else the only one that is alike."""
     alike = defaultdict(list)
     for key in keys:
         alike[_fold(readable_class_name(key))].append(key)
@@ -121,7 +123,7 @@ def match_classes(names: Sequence[str], keys: list[str]) -> list[str]:
         found = [name] if name in keys else alike.get(folded, [])
         if len(found) > 1:
             raise CbmError(
-                f"Class {name!r} could be any of {some(found)} in the concept file. "
+                f"Class {name!r} could be any of {some(found)} in {source}. "
                 "Spell one of them exactly as the folder does."
             )
         matches += found
@@ -130,7 +132,7 @@ def match_classes(names: Sequence[str], keys: list[str]) -> list[str]:
             missing.append(f"{name!r} (did you mean {some(close)}?)" if close else repr(name))
     if missing:
         raise CbmError(
-            f"The concept file has no list for {len(missing)} of the images' classes: "
+            f"There is no list for {len(missing)} of the images' classes in {source}: "
             f"{', '.join(missing[:5])}. Add the lists, or rename the folders to match."
         )
     owner: dict[str, str] = {}
@@ -141,7 +143,8 @@ def match_classes(names: Sequence[str], keys: list[str]) -> list[str]:
     return matches
 
 
-def _tidy(text: str) -> str:
+def tidy(text: str) -> str:
+    """With single spaces, composed accents and nothing invisible."""
     visible = text.replace("\ufeff", "").replace("\u200b", "")
     return " ".join(unicodedata.normalize("NFC", visible).split())
 
@@ -150,6 +153,7 @@ def _fold(text: str) -> str:
     return " ".join(_PUNCTUATION.sub(" ", text.casefold()).split()) or text
 
 
-def _concept_key(concept: str) -> str:
+def concept_key(concept: str) -> str:
+    """Equal for spellings of one concept: those that differ in case, article or punctuation."""
     # The article goes first: the A of "A-line skirt" is not one.
     return _fold(_ARTICLE.sub("", concept.casefold()))
