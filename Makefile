@@ -24,7 +24,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.dev: EXTRAS := [dev]
-.venv/.all: EXTRAS := [dev,precompute,cub]
+.venv/.all: EXTRAS := [dev,precompute,cub,tfds]
 .venv/.core .venv/.dev .venv/.all: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".$(EXTRAS)"
 	@touch $@

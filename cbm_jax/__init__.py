@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from cbm_jax.errors import CbmError, CbmWarning, ConvergenceWarning, NecWarning
 
 if TYPE_CHECKING:
+    from cbm_jax import theory
     from cbm_jax.metrics.anec import AnecResult, anec
     from cbm_jax.models.explanation import Explanation, Reason
     from cbm_jax.models.fitted import ConceptModel, load
@@ -38,6 +39,7 @@ __all__ = [
     "fit_at_nec",
     "load",
     "sweep",
+    "theory",
 ]
 
 # Imported on first use, so that the command line starts without JAX.
@@ -58,10 +60,12 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "theory":
+        return import_module(f"{__name__}.theory")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_HOMES})
+    return sorted({*globals(), *__all__})

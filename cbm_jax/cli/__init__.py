@@ -7,7 +7,18 @@ from typing import Any
 
 import typer
 
-from cbm_jax.cli import anec, concepts, demo, explain, importing, precompute, run, startup, sweep
+from cbm_jax.cli import (
+    anec,
+    concepts,
+    demo,
+    explain,
+    importing,
+    precompute,
+    run,
+    startup,
+    sweep,
+    theory,
+)
 from cbm_jax.errors import CbmError, CbmWarning
 from cbm_jax.progress import console
 
@@ -25,6 +36,7 @@ for command in (
     explain.explain,
     anec.anec,
     sweep.sweep,
+    theory.theory,
     precompute.annotate,
     precompute.embed,
     run.train,

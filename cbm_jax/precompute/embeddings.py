@@ -49,7 +49,7 @@ def encode_patches(
 
 @dataclass(frozen=True)
 class Embedder:
-    """Loads the model once, if work is left. A stage returns `None` while other shards have some."""
+    """Loads the model once, if work is left. A stage gives `None` while other shards have some."""
 
     store: Store
     spec: BackboneSpec
@@ -106,7 +106,7 @@ class Embedder:
 
     @property
     def _origin(self) -> Record:
-        """Refuses a model that is no longer the one whose embeddings these will be compared with."""
+        """Refuses a model that has changed since it made the embeddings that these will meet."""
         model = self.spec.recipe()
         for entry in self.store.entries("embeddings", "patches", "texts"):
             if model.items() <= entry.recipe.items():

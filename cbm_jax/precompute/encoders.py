@@ -3,6 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +63,7 @@ class Encoder(ABC):
         if grid > side:
             raise CbmError(f"The encoder has {side} × {side} tokens, too few for a grid of {grid}.")
         edges = [round(i * side / grid) for i in range(grid + 1)]
-        bands = [slice(low, high) for low, high in zip(edges, edges[1:], strict=False)]
+        bands = [slice(low, high) for low, high in pairwise(edges)]
         tokens = tokens.unflatten(1, (side, side))
         cells = [
             pool(tokens[:, rows, columns].flatten(1, 2)) for rows in bands for columns in bands

@@ -14,20 +14,20 @@ from cbm_jax.data.files import staged
 from cbm_jax.report.tables import anec_title
 from cbm_jax.studies.sweep import SweepResult, label
 
-_BLUE, _ORANGE, _GREY = "#0072b2", "#d55e00", "#666666"
+BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#666666"
 
 
 def plot_anec(metrics: Record, path: Path) -> None:
     """Accuracy against NEC, beside any baselines."""
     baselines = metrics.get("baselines", {})
-    curves = [(metrics.get("method", "sparse head"), metrics["anec"], _BLUE)]
+    curves = [(metrics.get("method", "sparse head"), metrics["anec"], BLUE)]
     if baselines:
-        curves.append(("random CBL", baselines["random"]["anec"], _ORANGE))
-    with _axes(path, height=3.8) as axes:
+        curves.append(("random CBL", baselines["random"]["anec"], ORANGE))
+    with drawing(path, height=3.8) as axes:
         for name, anec, colour in curves:
             axes.plot([int(nec) for nec in anec], list(anec.values()), "o-", c=colour, label=name)
         if baselines:
-            axes.axhline(baselines["probe"]["accuracy"], c=_GREY, ls="--", label="dense probe")
+            axes.axhline(baselines["probe"]["accuracy"], c=GREY, ls="--", label="dense probe")
         ticks = sorted(
             {int(nec) for _, anec, _ in curves for nec in anec} | {*metrics["unreached"]}
         )
@@ -39,10 +39,10 @@ def plot_sweep(result: SweepResult, path: Path) -> None:
     """Each setting's mean and deviation, on validation and on test."""
     rows = result.summary
     names = [label({key: row[key] for key in result.best}) or "all runs" for row in rows]
-    with _axes(path, height=1.6 + 0.32 * len(rows)) as axes:
+    with drawing(path, height=1.6 + 0.32 * len(rows)) as axes:
         for split, name, colour, shift in (
-            ("val", "validation", _BLUE, -1),
-            ("test", "test", _GREY, 1),
+            ("val", "validation", BLUE, -1),
+            ("test", "test", GREY, 1),
         ):
             means, spreads = zip(
                 *((row[split], row[f"{split}_std"] or 0) for row in rows), strict=True
@@ -56,7 +56,7 @@ def plot_sweep(result: SweepResult, path: Path) -> None:
 
 
 @contextmanager
-def _axes(path: Path, height: float) -> Iterator[Axes]:
+def drawing(path: Path, height: float) -> Iterator[Axes]:
     with matplotlib.rc_context({"text.parse_math": False}):
         figure = Figure(figsize=(6, height))
         axes = figure.subplots()

@@ -28,20 +28,20 @@ def anec_table(metrics: Record) -> Group:
     columns = {metrics.get("method", "accuracy"): metrics}
     if baselines:
         columns["random CBL"] = baselines["random"]
-    table = _table("NEC", *columns, "λ", "kkt")
+    table = plain_table("NEC", *columns, "λ", "kkt")
     for nec in map(str, sorted({*map(int, metrics["anec"]), *metrics["unreached"]})):
-        cells = [_percent(column["anec"].get(nec), "not reached") for column in columns.values()]
+        cells = [percent(column["anec"].get(nec), "not reached") for column in columns.values()]
         if head := metrics["heads"].get(nec):
             flag = "" if head["converged"] else " (not converged)"
             cells += [f"{head['lam']:.2e}", f"{head['kkt']:.2g}{flag}"]
         table.add_row(nec, *cells)
     table.add_row(
-        "mean", *(_percent(c["anec_avg"], "none") for c in columns.values()), style="bold"
+        "mean", *(percent(c["anec_avg"], "none") for c in columns.values()), style="bold"
     )
     notes = []
     if baselines:
         notes.append(
-            f"Dense probe on the same features: {_percent(baselines['probe']['accuracy'])}"
+            f"Dense probe on the same features: {percent(baselines['probe']['accuracy'])}"
         )
     if (concepts := metrics.get("concepts")) and concepts["val_auc"] is not None:
         notes.append(
@@ -53,7 +53,7 @@ def anec_table(metrics: Record) -> Group:
 
 def explanation_table(subject: str, explanation: "Explanation") -> Group:
     title = f"{subject}: {explanation.label} ({explanation.probability:.1%})"
-    table = _table("concept", "score", "weight", "contribution", "")
+    table = plain_table("concept", "score", "weight", "contribution", "")
     table.columns[-1].justify = "left"
     parts = [
         (r.text, f"{r.score:+.2f}", f"{r.weight:+.2f}", r.contribution) for r in explanation.reasons
@@ -73,10 +73,10 @@ def explanation_table(subject: str, explanation: "Explanation") -> Group:
 def sweep_table(result: "SweepResult") -> Group:
     def spread(row: Record, column: str) -> str:
         deviation = row[f"{column}_std"]
-        return _percent(row[column]) + ("" if deviation is None else f" ± {100 * deviation:.2f}")
+        return percent(row[column]) + ("" if deviation is None else f" ± {100 * deviation:.2f}")
 
     keys = [key.removeprefix("train.") for key in result.best]
-    table = _table(*keys, "runs", "validation", "test", "")
+    table = plain_table(*keys, "runs", "validation", "test", "")
     for row in result.summary:
         is_best = all(row[key] == value for key, value in result.best.items())
         setting = [Text(str(row[key])) for key in result.best]
@@ -87,12 +87,12 @@ def sweep_table(result: "SweepResult") -> Group:
     return Group(Text(title, "bold"), table)
 
 
-def _table(*headers: str) -> Table:
+def plain_table(*headers: str) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for i, header in enumerate(headers):
         table.add_column(Text(header), justify="right" if i else "left", overflow="fold")
     return table
 
 
-def _percent(fraction: float | None, otherwise: str = "") -> str:
+def percent(fraction: float | None, otherwise: str = "") -> str:
     return otherwise if fraction is None else f"{fraction:.2%}"

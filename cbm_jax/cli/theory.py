@@ -1,0 +1,5 @@
+"""`cbm theory`."""
+
+
+def theory() -> None:
+    """How well random concepts imitate a classifier."""
