@@ -2,7 +2,6 @@
 
 import http.server
 import json
-import os
 import threading
 import unicodedata
 from hashlib import sha256
@@ -116,8 +115,9 @@ def test_strays_are_skipped_and_anything_else_left_out_is_named(tmp_path):
         written(tmp_path, stray, "x")
     (tmp_path / "empty").mkdir()
     (tmp_path / "red/000.png").rename(tmp_path / "red/000.PNG")
-    with pytest.warns(CbmWarning, match=r"folder: 'empty', 'red/notes\.txt'\.$"):
+    with pytest.warns(CbmWarning) as caught:
         assert len(scan_images(tmp_path).ids) == 9
+    assert [str(w.message).split(": ")[-1] for w in caught] == ["'empty'.", "'red/notes.txt'."]
 
 
 def test_splits_must_share_their_classes(tmp_path):
@@ -144,19 +144,6 @@ def test_pictures_open_as_a_viewer_shows_them(tmp_path):
     turned = Image.Exif()
     turned[0x0112] = 6
     assert pixel(Image.fromarray(np.array([[1, 2], [3, 4]], np.uint8)), exif=turned) == (3,) * 3
-
-
-def test_a_store_refuses_changed_pictures_but_not_touched_ones(tmp_path):
-    root = paint_images(tmp_path / "images", 3)
-    digest = scan_images(root).store_at(tmp_path / "store").digest
-    os.utime(root / "red/000.png", (1, 1))
-    assert scan_images(root).store_at(tmp_path / "store").digest == digest
-    (root / "red/000.png").write_bytes((root / "red/001.png").read_bytes())
-    with pytest.raises(CbmError, match=r"edited: 'red/000\.png'"):
-        scan_images(root).store_at(tmp_path / "store")
-    (root / "red/000.png").unlink()
-    with pytest.raises(CbmError, match=r"gone: 'red/000\.png'"):
-        scan_images(root).store_at(tmp_path / "store")
 
 
 def test_array_files(tmp_path):
@@ -208,13 +195,6 @@ def test_splits_under_other_names_are_not_silently_taken_as_classes(tmp_path):
         paint_images(tmp_path / name, 2)
     with pytest.warns(CbmWarning, match="If they are splits"):
         scan_images(tmp_path)
-
-
-def test_a_store_refuses_its_class_names_in_another_order(tmp_path):
-    root = paint_images(tmp_path / "images", 2)
-    scan_images(root, ["a", "b", "c"]).store_at(tmp_path / "store")
-    with pytest.raises(CbmError, match="class names: 'c', 'a'"):
-        scan_images(root, ["c", "b", "a"]).store_at(tmp_path / "store")
 
 
 def test_pixels_without_a_set_range_are_not_guessed_at(tmp_path):

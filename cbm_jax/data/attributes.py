@@ -12,16 +12,15 @@ import numpy as np
 from cbm_jax.data import cub, delimited
 from cbm_jax.data.arrays import read_array
 from cbm_jax.data.concepts import Vocabulary, concept_key, match_classes, read_names, tidy
-from cbm_jax.data.delimited import Row, Sheet, header_key
+from cbm_jax.data.delimited import PATH_HEADERS, Row, Sheet, header_key
 from cbm_jax.data.entry import Entry
 from cbm_jax.data.store import Store
 from cbm_jax.errors import CbmError, some, warn
 
 MISSING = -1
 
-_PATH = ("path", "filepath", "imagepath", "imgpath", "filename", "file", "image", "imageid", "id")
-_LONG = {"path": _PATH, "concept": ("concept", "attribute"), "value": ("value", "present")}
-_NOT_CONCEPTS = (*_PATH, "label", "class", "split")
+_LONG = {"path": PATH_HEADERS, "concept": ("concept", "attribute"), "value": ("value", "present")}
+_NOT_CONCEPTS = (*PATH_HEADERS, "label", "class", "split")
 _WORDS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 _WORDS |= dict.fromkeys(("", "?", "na", "n/a", "#n/a", "nan", "null"), MISSING)
 
@@ -114,11 +113,11 @@ def _read_wide(sheet: Sheet) -> Truth:
     rows = sheet.grid()
     header = next(rows)
     keys = list(map(header_key, header.cells))
-    first = next((keys.index(name) for name in _PATH if name in keys), 0)
+    first = next((keys.index(name) for name in PATH_HEADERS if name in keys), 0)
     columns = [at for at, key in enumerate(keys) if at != first and key not in _NOT_CONCEPTS]
     columns = [at for at in columns if at or keys[at]]  # not the index that pandas writes
     concepts = [tidy(header.cells[at]) for at in columns]
-    if all(_value(name) is not None for name in concepts) and keys[first] not in _PATH:
+    if all(_value(name) is not None for name in concepts) and keys[first] not in PATH_HEADERS:
         raise CbmError(f"{sheet.path} has no header. Add one: path, then the name of each concept.")
     counts = Counter(map(concept_key, concepts))
     if odd := [name for name in concepts if not name or counts[concept_key(name)] > 1]:

@@ -14,6 +14,10 @@ from cbm_jax.data.files import read_text
 from cbm_jax.errors import CbmError, some
 
 SUFFIXES = (".csv", ".tsv")
+PATH_HEADERS = (
+    *("path", "filepath", "imagepath", "imgpath", "filename"),
+    *("file", "image", "imageid", "id"),
+)
 Columns = Mapping[str, Sequence[str]]  # for each column the headers that mean it, the best first
 
 _DELIMITERS = "\t;,"  # the rarer in ordinary text first, which settles a tie

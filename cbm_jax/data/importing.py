@@ -126,9 +126,8 @@ def _open_rows(
     ids = [f"{source}/{row}" for source, rows in parts.values() for row in rows]
     label = np.concatenate([labels[source][rows] for source, rows in parts.values()])
     table = pa.table({"id": ids, "label": label.astype(np.int32)})
-    if not Store.exists(path):
-        return Store.create(path, classes, {s: len(rows) for s, (_, rows) in parts.items()}, table)
-    store = Store(path)
+    sizes = {split: len(rows) for split, (_, rows) in parts.items()}
+    store = Store(path) if Store.exists(path) else Store.create(path, classes, sizes, table)
     if store.classes != classes or not store.rows.equals(table):
         raise CbmError(f"{path} holds other rows or classes than these. Name a new store.")
     return store

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -12,32 +13,46 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cbm_jax.data.entry import Entry, PlannedEntry, Record
-from cbm_jax.data.files import read_versioned, reading_saved, staged, write_json
+from cbm_jax.data.files import read_json, read_versioned, reading_saved, staged, write_json
 from cbm_jax.data.splits import SPLITS
 from cbm_jax.errors import CbmError
 
 FORMAT_VERSION = 1
+_GENERATIONS = "generations"
+_LATEST = "latest.json"
 
 
 class Store:
     """A folder of precomputed arrays; `docs/formats.md` gives its layout.
 
     Rows are in the order train, val, test. `labels` holds each row's index into `classes`.
+    Each set of rows that the store at `path` has had is a generation, in its own `folder`. This
+    is the one that was last asked for.
     """
 
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Path, folder: Path | None = None) -> None:
         self.path = Path(path)
-        manifest = read_versioned(self.path / "manifest.json", "store", FORMAT_VERSION)
-        with reading_saved(self.path / "manifest.json"):
+        self.folder = folder or _latest(self.path)
+        manifest = read_versioned(self.folder / "manifest.json", "store", FORMAT_VERSION)
+        with reading_saved(self.folder / "manifest.json"):
             self.classes: list[Any] = manifest["classes"]
             self.sizes: dict[str, int] = {name: manifest["splits"][name] for name in SPLITS}
-        with reading_saved(self.path / "rows.parquet"):
-            self.rows: pa.Table = pq.read_table(self.path / "rows.parquet")
+            self.images: str | None = manifest["images"]
+            count = sum(self.sizes.values())
+        with reading_saved(self.folder / "rows.parquet"):
+            self.rows: pa.Table = pq.read_table(self.folder / "rows.parquet")
             self.labels: np.ndarray = self.rows["label"].to_numpy()
+            if len(self) != count or self.labels.max(initial=-1) >= len(self.classes):
+                raise ValueError("its rows are not those that manifest.json describes")
 
     @staticmethod
     def exists(path: Path) -> bool:
         return (path / "manifest.json").is_file()
+
+    @classmethod
+    def find(cls, path: Path, digest: str) -> "Store | None":
+        """The generation with these rows, if the store at `path` has ever had them."""
+        return next((own for own in cls(path).generations() if own.digest == digest), None)
 
     @classmethod
     def create(
@@ -46,22 +61,40 @@ class Store:
         classes: Sequence[Any],
         sizes: Mapping[str, int],
         rows: pa.Table,
-        images: Path | None = None,
+        images: str | Path | None = None,
     ) -> Self:
-        """Start a store with no entries. `rows` has at least the columns `id` and `label`."""
-        if path.exists() and (path.is_file() or any(path.iterdir())):
+        """Start a store with no entries. `rows` has at least the columns `id` and `label`.
+
+        If another process starts one there first, that is the one returned: compare its rows.
+        """
+        if path.exists() and (path.is_file() or any(path.iterdir())) and not cls.exists(path):
             raise CbmError(f"{path} exists and is not a store. Name a new or empty folder.")
-        manifest = {
-            "format": "cbm-jax store",
-            "version": FORMAT_VERSION,
-            "classes": list(classes),
-            "splits": {name: sizes.get(name, 0) for name in SPLITS},
-            "images": None if images is None else str(images.resolve()),
-        }
-        with staged(path.resolve()) as draft:
-            write_json(draft / "manifest.json", manifest)
-            pq.write_table(rows, draft / "rows.parquet", compression="zstd")
+        _write_rows(path.resolve(), classes, sizes, rows, images)
         return cls(path)
+
+    def renew(
+        self, classes: Sequence[Any], sizes: Mapping[str, int], rows: pa.Table, images: str
+    ) -> "Store":
+        """Make the generation with these rows the latest. The others stay as they are."""
+        digest = _digest(classes, sizes, rows)
+        if (store := Store.find(self.path, digest)) is None:
+            _write_rows(folder := self.path / _GENERATIONS / digest, classes, sizes, rows, images)
+            store = Store(self.path, folder)
+        write_json(self.path / _LATEST, {"folder": store.folder.relative_to(self.path).as_posix()})
+        return store
+
+    def generations(self) -> Iterator["Store"]:
+        """This one, then the others."""
+        yield self
+        folders = [self.path, *sorted((self.path / _GENERATIONS).glob("[!.]*"))]
+        yield from (Store(self.path, folder) for folder in folders if folder != self.folder)
+
+    def note_images(self, location: str) -> None:
+        """Record that the same pictures are now elsewhere, unless the store is read-only."""
+        if location != self.images and os.access(self.folder, os.W_OK):
+            manifest = self.folder / "manifest.json"
+            write_json(manifest, read_json(manifest) | {"images": location})
+        self.images = location
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -69,24 +102,57 @@ class Store:
     @cached_property
     def digest(self) -> str:
         """Identifies the rows, wherever the folder is."""
-        columns = self.rows.drop_columns(set(self.rows.column_names) & {"modified"}).to_pydict()
-        return hashlib.sha256(json.dumps([self.classes, self.sizes, columns]).encode()).hexdigest()[
-            :16
-        ]
+        return _digest(self.classes, self.sizes, self.rows)
 
     def split(self, name: str) -> range:
         start = sum(self.sizes[earlier] for earlier in SPLITS[: SPLITS.index(name)])
         return range(start, start + self.sizes[name])
 
     def plan(self, kind: str, recipe: Record) -> PlannedEntry:
-        return PlannedEntry(self.path, kind, recipe)
+        return PlannedEntry(self.folder, kind, recipe)
 
     def entries(self, *kinds: str) -> list[Entry]:
         """The finished entries of these kinds."""
-        paths = [path for kind in kinds for path in sorted(self.path.glob(f"{kind}-*"))]
+        paths = [path for kind in kinds for path in sorted(self.folder.glob(f"{kind}-*"))]
         return [Entry(path) for path in paths if not path.suffix]
 
     def entry(self, name: str) -> Entry:
-        if not (self.path / name).is_dir():
+        if not (self.folder / name).is_dir():
             raise CbmError(f"{self.path} has no entry {name!r}. Check that it is the right store.")
-        return Entry(self.path / name)
+        return Entry(self.folder / name)
+
+
+def _latest(path: Path) -> Path:
+    if not (path / _LATEST).is_file():
+        return path
+    with reading_saved(path / _LATEST):
+        folder = path / json.loads((path / _LATEST).read_bytes())["folder"]
+    return folder if folder.is_dir() else path  # a generation may be deleted to free its space
+
+
+def _digest(classes: Sequence[Any], sizes: Mapping[str, int], rows: pa.Table) -> str:
+    columns = rows.drop_columns(set(rows.column_names) & {"modified"}).to_pydict()
+    return hashlib.sha256(json.dumps([classes, sizes, columns]).encode()).hexdigest()[:16]
+
+
+def _write_rows(
+    folder: Path,
+    classes: Sequence[Any],
+    sizes: Mapping[str, int],
+    rows: pa.Table,
+    images: str | Path | None,
+) -> None:
+    manifest = {
+        "format": "cbm-jax store",
+        "version": FORMAT_VERSION,
+        "classes": list(classes),
+        "splits": {name: sizes.get(name, 0) for name in SPLITS},
+        "images": str(images.resolve()) if isinstance(images, Path) else images,
+    }
+    try:
+        with staged(folder) as draft:
+            write_json(draft / "manifest.json", manifest)
+            pq.write_table(rows, draft / "rows.parquet", compression="zstd")
+    except OSError:
+        if not Store.exists(folder):  # else another process was quicker
+            raise

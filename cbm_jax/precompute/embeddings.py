@@ -11,7 +11,7 @@ from cbm_jax.data.arrays import STORED_DTYPES
 from cbm_jax.data.concepts import Vocabulary, readable_class_name
 from cbm_jax.data.entry import Entry, Parts, PlannedEntry, Record, Shard, require_same_model
 from cbm_jax.data.grid import patch_corners
-from cbm_jax.data.images import ImageFolder
+from cbm_jax.data.listing import Images
 from cbm_jax.data.store import Store
 from cbm_jax.precompute.batching import IMAGES_AT_ONCE, batches, finite, needs_precompute_extra
 from cbm_jax.precompute.crops import cut
@@ -58,7 +58,7 @@ class Embedder:
     batch_size: int | None = None
     shard: Shard = (0, 1)
 
-    def embed_images(self, images: ImageFolder) -> Entry | None:
+    def embed_images(self, images: Images) -> Entry | None:
         plan = self._plan("embeddings")
         if entry := plan.finished():
             return entry
@@ -75,7 +75,7 @@ class Embedder:
             "Embedding images for text",
         )
 
-    def embed_patches(self, images: ImageFolder, grid: int, mode: PatchMode) -> Entry | None:
+    def embed_patches(self, images: Images, grid: int, mode: PatchMode) -> Entry | None:
         plan = self._plan("patches", grid=grid, mode=mode)
         return plan.finished() or self._fill(
             plan,
@@ -120,7 +120,7 @@ class Embedder:
     def _fill(
         self,
         plan: PlannedEntry,
-        images: ImageFolder,
+        images: Images,
         prepare: Any,
         encode: Any,
         label: str,

@@ -10,7 +10,7 @@ from cbm_jax.data.arrays import STORED_DTYPES
 from cbm_jax.data.boxes import Boxes
 from cbm_jax.data.concepts import ConceptSet, readable_class_name
 from cbm_jax.data.entry import Entry, Parts, PlannedEntry, Shard, require_same_model
-from cbm_jax.data.images import ImageFolder
+from cbm_jax.data.listing import Images
 from cbm_jax.data.store import Store
 from cbm_jax.errors import CbmError
 from cbm_jax.precompute.batching import IMAGES_AT_ONCE, batches, finite, needs_precompute_extra
@@ -37,7 +37,7 @@ class Precompute:
     A stage returns `None` while other shards have work left.
     """
 
-    images: ImageFolder
+    images: Images
     store: Store
     device: str | None = None
     shard: Shard = (0, 1)

@@ -35,14 +35,10 @@ def anec_table(metrics: Record) -> Group:
             flag = "" if head["converged"] else " (not converged)"
             cells += [f"{head['lam']:.2e}", f"{head['kkt']:.2g}{flag}"]
         table.add_row(nec, *cells)
-    table.add_row(
-        "mean", *(percent(c["anec_avg"], "none") for c in columns.values()), style="bold"
-    )
+    table.add_row("mean", *(percent(c["anec_avg"], "none") for c in columns.values()), style="bold")
     notes = []
     if baselines:
-        notes.append(
-            f"Dense probe on the same features: {percent(baselines['probe']['accuracy'])}"
-        )
+        notes.append(f"Dense probe on the same features: {percent(baselines['probe']['accuracy'])}")
     if (concepts := metrics.get("concepts")) and concepts["val_auc"] is not None:
         notes.append(
             f"{concepts['count']} concepts; on validation, mean AUC {concepts['val_auc']:.3f} "
