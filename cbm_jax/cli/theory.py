@@ -1,5 +1,109 @@
 """`cbm theory`."""
 
+import json
+from pathlib import Path
+from typing import Annotated, Any
 
-def theory() -> None:
-    """How well random concepts imitate a classifier."""
+import typer
+
+from cbm_jax.cli import options as o
+from cbm_jax.errors import CbmError
+
+Data = Annotated[
+    Path | None,
+    typer.Argument(
+        metavar="[DATA]",
+        help="A store, or X_train, y_train and so on in an .npz or a folder of .npy files.",
+    ),
+]
+
+
+def _text(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help)
+
+
+def theory(
+    data: Data = None,
+    features: Annotated[str | None, _text("ARRAY", "X_train, as FILE.npy or FILE.npz:KEY.")] = None,
+    labels: Annotated[str | None, _text("ARRAY", "y_train, for --features.")] = None,
+    spectrum: Annotated[
+        str | None,
+        _text("NAME:D,…", "isotropic:D, power-law:D[,EXPONENT] or spiked:D[,SPIKES,STRENGTH]."),
+    ] = None,
+    covariance: Annotated[str | None, _text("ARRAY", "A d × d matrix, or d variances.")] = None,
+    weights: Annotated[
+        str | None,
+        _text("ARRAY", "Outputs × d, for a spectrum or a covariance. Else a random unit vector."),
+    ] = None,
+    ks: Annotated[str | None, _text("K,K,…", "Numbers of concepts. [default: 1,2,5,…]")] = None,
+    error: Annotated[
+        str, _text("E,E,…", "Find how many concepts leave this share of the variance.")
+    ] = "0.1,0.05,0.01",
+    draws: Annotated[int, typer.Option(help="How many layers to simulate.")] = 100,
+    seed: Annotated[int, typer.Option(help="Decides the layers and the validation split.")] = 0,
+    widths: Annotated[
+        str | None, _text("N,N,…", "Also measure the accuracy of a random layer of these widths.")
+    ] = None,
+    nec: o.Nec = None,
+    changes: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Any head or use key. Repeatable."),
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="A folder for theory.json and plots.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """How well random concepts imitate a classifier.
+
+    Give features, whose linear probe is then the classifier, or --spectrum or --covariance.
+    """
+    if sum(map(bool, (data, features, spectrum, covariance))) != 1:
+        raise CbmError(
+            "Give one of DATA, --features, --spectrum and --covariance, as in "
+            "`cbm theory --spectrum power-law:512`."
+        )
+    if bool(features) != bool(labels):
+        raise CbmError("--features and --labels go together. Give both.")
+    if weights and (data or features):
+        raise CbmError("With features the classifier is their probe. Leave out --weights.")
+    if (widths or changes) and (spectrum or covariance):
+        raise CbmError("--widths and --set need features. Give DATA or --features.")
+    if nec and not widths:
+        raise CbmError("--nec is for the accuracy of random layers. Give their --widths too.")
+    if foreign := [change for change in changes or [] if not change.startswith(("head.", "use."))]:
+        raise CbmError(f"cbm theory takes only head and use settings, not {foreign[0]}.")
+
+    from cbm_jax.data.arrays import read_array, read_bundle
+    from cbm_jax.data.importing import ARRAY_NAMES
+    from cbm_jax.data.store import Store
+    from cbm_jax.pipeline import theory as study
+    from cbm_jax.report.theory import theory_tables
+
+    question = study.Question.checked(_values(ks), _values(error), draws, seed, _values(widths))
+    config = o.configure(None, changes, nec=nec)
+    if out:
+        study.require_free(out, overwrite)
+    if spectrum:
+        name, _, arguments = spectrum.partition(":")
+        variances = study.named_spectrum(name, o.parse_values(arguments) if arguments else [])
+        record = study.study_covariance(variances, spectrum, weights, question)
+    elif covariance:
+        record = study.study_covariance(read_array(covariance), covariance, weights, question)
+    elif features and labels:
+        arrays = {"X_train": read_array(features), "y_train": read_array(labels)}
+        record = study.study_arrays(arrays, features, question, config)
+    elif data and Store.exists(data):
+        record = study.study_store(Store(data), str(data), question, config)
+    elif data:
+        arrays = read_bundle(data, ("X_train", "y_train"), [n for n in ARRAY_NAMES if n[0] != "C"])
+        record = study.study_arrays(arrays, str(data), question, config)
+
+    o.show(json.dumps(record, indent=2) if as_json else theory_tables(record))
+    if out:
+        study.write_results(record, out)
+    if out and not as_json:
+        o.show(f"The results are in {out}")
+
+
+def _values(text: str | None) -> list[Any] | None:
+    return None if text is None else o.parse_values(text)

@@ -1,1 +1,17 @@
-"""The error of a random concept layer, on arrays."""
+"""How well a layer of random concepts imitates a linear classifier, on arrays.
+
+`docs/theory.md` gives the formulas.
+"""
+
+from cbm_jax.theory.covariances import feature_covariance, isotropic, power_law, spiked
+from cbm_jax.theory.error import RandomCblError, concepts_needed, random_cbl_error
+
+__all__ = [
+    "RandomCblError",
+    "concepts_needed",
+    "feature_covariance",
+    "isotropic",
+    "power_law",
+    "random_cbl_error",
+    "spiked",
+]

@@ -1,0 +1,49 @@
+"""Checks on what users hand to the theory."""
+
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from cbm_jax.data.table import Table
+from cbm_jax.errors import CbmError
+
+_LARGEST_COUNT = 2**32 - 1  # JAX would wrap a larger seed around
+
+
+def whole_number(name: str, value: Any, least: int, most: int = _LARGEST_COUNT) -> int:
+    if not (isinstance(value, numbers.Real) and least <= float(value) <= most and value % 1 == 0):
+        raise CbmError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}.")
+    return int(float(value))
+
+
+def concept_counts(ks: int | Iterable[int]) -> np.ndarray:
+    """In the order given."""
+    given = np.ravel(np.array(list(ks) if np.iterable(ks) else ks, object)).tolist()
+    if not given:
+        raise CbmError("ks is empty. Give one or more numbers of concepts.")
+    return np.array([whole_number("Each k", k, 0) for k in given])
+
+
+def error_share(error: Any) -> float:
+    if not (isinstance(error, numbers.Real) and 0 <= float(error) <= 1):
+        raise CbmError(
+            f"The error is a share of the outputs' variance from 0 to 1, such as 0.05, "
+            f"not {error!r}."
+        )
+    return float(error)
+
+
+def vector_or_matrix(name: str, value: Any) -> np.ndarray:
+    """Finite real numbers, in the precision that they came in."""
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise CbmError(f"{name} is not an array of numbers: {error}") from error
+    if array.ndim not in (1, 2) or not array.size:
+        raise CbmError(f"{name} must be a vector or a matrix, but its shape is {array.shape}.")
+    array = Table.of(np.atleast_2d(array), name).source.reshape(array.shape)
+    if len(bad := np.argwhere(~np.isfinite(array))):
+        raise CbmError(f"{name}{bad[0].tolist()} is {array[tuple(bad[0])]}, which is not finite.")
+    return array
