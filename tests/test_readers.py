@@ -52,7 +52,7 @@ def test_show_prints_what_was_understood(cbm, tmp_path):
         ("a.json", "[" * 100_000, "not valid JSON"),
         ("a.txt", "\n \n", "no concepts"),
         ("a.txt", b"\x89PNG\0\0", "not text"),
-        ("a.csv", "class,concept", "not read from .csv"),
+        ("a.yaml", "cat: [tail]", "not read from .yaml"),
     ],
     ids=range(7),
 )

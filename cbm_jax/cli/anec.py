@@ -12,7 +12,8 @@ Data = Annotated[
     Path,
     typer.Argument(
         metavar="DATA",
-        help="X_train, y_train, X_test and y_test: in an .npz, or as .npy files in a folder.",
+        help="X_train, y_train, X_test and y_test, in one file or a folder of them; or the "
+        "ANEC-evaluator's folder.",
     ),
 ]
 HeadChanges = Annotated[

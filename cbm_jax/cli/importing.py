@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
+from cbm_jax.errors import CbmError
+
 
 class Dtype(StrEnum):
     float32 = "float32"
@@ -14,40 +16,77 @@ class Dtype(StrEnum):
 
 
 def _array(name: str) -> Any:
-    return typer.Option(metavar="ARRAY", help=f"{name}, as FILE.npy or FILE.npz:KEY.")
+    return typer.Option(metavar="ARRAY", help=f"{name}, as FILE or FILE:KEY.")
 
 
 def import_(
-    store: Annotated[Path, typer.Option(help="The store to make.")],
+    store: Annotated[Path, typer.Option(help="The store to make, or to add to.")],
     data: Annotated[
         Path | None,
-        typer.Argument(metavar="[DATA]", help="An .npz of the arrays, or a folder of .npy files."),
+        typer.Argument(
+            metavar="[DATA]", help="One file of the arrays, or a folder with a file for each."
+        ),
     ] = None,
     features: Annotated[str | None, _array("X_train")] = None,
     labels: Annotated[str | None, _array("y_train")] = None,
     concept_labels: Annotated[str | None, _array("C_train")] = None,
     test_features: Annotated[str | None, _array("X_test")] = None,
     test_labels: Annotated[str | None, _array("y_test")] = None,
-    concepts: Annotated[Path | None, typer.Option(help="Names of C's columns, one a line.")] = None,
+    concepts: Annotated[
+        Path | None, typer.Option(help="Names of C's columns, or the concepts of --annotations.")
+    ] = None,
     class_names: Annotated[
         Path | None, typer.Option(help="Names of labels 0, 1, …, one a line.")
     ] = None,
     dtype: Annotated[Dtype, typer.Option(help="How the features are stored.")] = Dtype.float32,
+    images: Annotated[
+        str | None, typer.Option(help="In place of arrays: the images that the labels are of.")
+    ] = None,
+    annotations: Annotated[
+        Path | None,
+        typer.Option(help="The original VLG-CBM's DATASET_train folder, or its parent."),
+    ] = None,
+    truth: Annotated[
+        Path | None, typer.Option(help="True concept labels, with gaps: a CSV, or CUB's folder.")
+    ] = None,
 ) -> None:
-    """Make a store from your own arrays, without PyTorch.
+    """Bring your own arrays, annotations or true concept labels into a store.
 
     The arrays are features X, labels y and, if there are any, concept labels C from 0 to 1.
     They are named X_train, y_train, C_train, X_test and so on; the val split is optional.
+    Files are .npy, .npz, .safetensors or .pt, and only the last needs PyTorch.
     """
     from cbm_jax.data.arrays import read_array, read_bundle
-    from cbm_jax.data.concepts import read_names
+    from cbm_jax.data.attributes import store_truth
+    from cbm_jax.data.concepts import read_concepts, read_names
     from cbm_jax.data.importing import ARRAY_NAMES, import_arrays
+    from cbm_jax.data.sources import open_images
+    from cbm_jax.data.store import Store
+    from cbm_jax.data.vlg_annotations import store_annotations
 
-    arrays = read_bundle(data, (), ARRAY_NAMES) if data else {}
     named = {"X_train": features, "y_train": labels, "C_train": concept_labels}
     named |= {"X_test": test_features, "y_test": test_labels}
-    arrays |= {name: read_array(source) for name, source in named.items() if source}
-    names = [read_names(file) if file else None for file in (concepts, class_names)]
-    made = import_arrays(store, arrays, names[0], names[1], dtype.value)
+    has_arrays = data or any(named.values())
+    if not (has_arrays or annotations or truth):
+        raise CbmError("There is nothing to import. Give arrays, --annotations or --truth.")
+    if has_arrays and images:
+        raise CbmError("A store's rows are either arrays or --images. Give one of them.")
+    if annotations and not concepts:
+        raise CbmError("--annotations needs --concepts: the lists by class that made them.")
+    by_class = read_concepts(concepts) if annotations and concepts else None
+    classes = read_names(class_names) if class_names else None
+    pictures = open_images(images, classes) if images else None
+    if has_arrays:
+        arrays = read_bundle(data, (), ARRAY_NAMES) if data else {}
+        arrays |= {name: read_array(source) for name, source in named.items() if source}
+        columns = read_names(concepts) if concepts and not annotations else None
+        made = import_arrays(store, arrays, columns, classes, dtype.value)
+    else:
+        made = pictures.store_at(store) if pictures else Store(store)
     sizes = ", ".join(f"{size:,} {split}" for split, size in made.sizes.items() if size)
     typer.echo(f"{store} holds {len(made.classes):,} classes and these rows: {sizes}")
+    entries = [store_truth(made, truth)] if truth else []
+    if annotations and by_class:
+        entries.append(store_annotations(made, annotations, by_class, pictures))
+    for entry in entries:
+        typer.echo(f"{entry.path}: {entry.summary()}")

@@ -37,6 +37,10 @@ class Boxes(NamedTuple):
             }
         )
 
+    def in_order(self) -> Self:
+        """By row, then by concept, the best first."""
+        return self.take(np.lexsort((-self.score, self.concept, self.row)))
+
     def take(self, which: np.ndarray | slice) -> Self:
         return type(self)(*(column[which] for column in self))
 

@@ -10,13 +10,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from cbm_jax.data import delimited
 from cbm_jax.data.files import read_text
+from cbm_jax.data.limits import MOST_LIST_BYTES
 from cbm_jax.errors import CbmError, some, warn
 
 _PUNCTUATION = re.compile(r"""[-_,.;:!?()/'"‘’“”–—]""")
 _ARTICLE = re.compile(r"^(?:an?|the) ")
 _NUMBER_PREFIX = re.compile(r"^\d+[._ -]+(?=\D)")
-_FORMS = 'Use {"class": ["concept", ...]} or ["concept", ...] in .json, or one a line in .txt.'
+_FORMS = (
+    'Use {"class": ["concept", ...]} or ["concept", ...] in .json, the columns class and concept '
+    "in .csv, or one concept a line in .txt."
+)
+_CLASS = {"class": delimited.CLASS_HEADERS}
+_CONCEPT = {"concept": ("concept", "conceptname", "attribute")}
 
 
 class Vocabulary(NamedTuple):
@@ -54,11 +61,11 @@ class ConceptSet:
 
 
 def read_concepts(path: Path) -> ConceptSet:
-    """Read JSON or text. Spellings that differ in case, article or punctuation become one."""
+    """Read JSON, CSV or text. Spellings that differ in case, article or punctuation become one."""
     lists = _read_lists(path)
     spelling: dict[str, str] = {}
     merged: dict[str, None] = {}
-    classes: dict[str, list[str]] = {}
+    classes: dict[str, dict[str, None]] = {}
     for name, written in lists:
         kept = []
         for concept in filter(None, map(tidy, written)):
@@ -66,12 +73,12 @@ def read_concepts(path: Path) -> ConceptSet:
             if kept[-1] != concept:
                 merged[f"{concept} → {kept[-1]}"] = None
         if name is not None:
-            classes[name] = list(dict.fromkeys(classes.get(name, []) + kept))
+            classes.setdefault(name, {}).update(dict.fromkeys(kept))
     if not spelling:
         raise CbmError(f"{path} holds no concepts. {_FORMS}")
     if merged:
         warn(f"Merged spellings of one concept in {path.name}: {some(merged, 3)}.")
-    return ConceptSet(list(spelling.values()), classes)
+    return ConceptSet(list(spelling.values()), {name: list(own) for name, own in classes.items()})
 
 
 def read_names(path: Path) -> list[str]:
@@ -89,16 +96,20 @@ def readable_class_name(name: str) -> str:
 
 def _read_lists(path: Path) -> list[tuple[str | None, list[str]]]:
     """Pairs of a class and its concepts as written; a flat list is one pair with no class."""
-    text = read_text(path)
+    text = read_text(path, MOST_LIST_BYTES)
     suffix = path.suffix.lower()
-    if suffix in (".csv", ".tsv", ".yaml", ".yml", ".toml"):
+    if suffix in delimited.SUFFIXES:
+        return _read_table(delimited.Sheet(path, text))
+    if suffix in (".yaml", ".yml", ".toml"):
         raise CbmError(f"{path}: concepts are not read from {suffix} files. {_FORMS}")
     if suffix != ".json" and not re.match(r'\s*[\[{]\s*"', text):
-        return [(None, text.split("\n"))]
+        sheet = delimited.Sheet(path, text)  # a spreadsheet's "Unicode text" is a TSV named .txt
+        return _read_table(sheet) if sheet.has(_CLASS | _CONCEPT) else [(None, text.split("\n"))]
     try:
         # Objects become tuples of pairs, so that a class written twice keeps both its lists.
         content = json.loads(text, object_pairs_hook=tuple)
-    except (json.JSONDecodeError, RecursionError) as error:
+        json.dumps(content, ensure_ascii=False).encode()  # half a surrogate pair is not text
+    except (ValueError, RecursionError) as error:
         raise CbmError(f"{path} is not valid JSON: {error}. {_FORMS}") from error
     pairs = content if isinstance(content, tuple) else ((None, content),)
     for name, concepts in pairs:
@@ -108,6 +119,18 @@ def _read_lists(path: Path) -> list[tuple[str | None, list[str]]]:
         if odd := [concept for concept in concepts if not isinstance(concept, str)]:
             raise CbmError(f"{where}: concepts must be quoted text, not {some(odd, 1)}.")
     return [(None if name is None else tidy(name), concepts) for name, concepts in pairs]
+
+
+def _read_table(sheet: delimited.Sheet) -> list[tuple[str | None, list[str]]]:
+    """A `concept` column with nothing beside it is a flat list."""
+    if not sheet.has(_CLASS | _CONCEPT) and len(sheet.header(_CONCEPT)) == 1:
+        return [(None, [concept for _, (concept,) in sheet.records(_CONCEPT)])]
+    pairs: list[tuple[str | None, list[str]]] = []
+    for line, (name, concept) in sheet.records(_CLASS | _CONCEPT):
+        if not tidy(name):
+            raise CbmError(f"{sheet.where(line)} lacks a class. Write it on every row.")
+        pairs.append((tidy(name), [concept]))
+    return pairs
 
 
 def match_classes(

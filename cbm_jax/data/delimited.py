@@ -18,6 +18,7 @@ PATH_HEADERS = (
     *("path", "filepath", "imagepath", "imgpath", "filename"),
     *("file", "image", "imageid", "id"),
 )
+CLASS_HEADERS = ("class", "label", "classname", "category")
 Columns = Mapping[str, Sequence[str]]  # for each column the headers that mean it, the best first
 
 _DELIMITERS = "\t;,"  # the rarer in ordinary text first, which settles a tie
@@ -43,6 +44,11 @@ class Sheet:
 
     def has(self, columns: Columns) -> bool:
         return self._header(columns) is not None
+
+    def header(self, columns: Columns) -> list[str]:
+        """The cells of the row that names these columns, if there is one."""
+        found = self._header(columns)
+        return found[1].cells if found else []
 
     def records(self, required: Columns, optional: Columns | None = None) -> Iterator[Row]:
         """The rows under the header, with a cell for each column: blank, if one is optional."""

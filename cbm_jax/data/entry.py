@@ -3,7 +3,7 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -42,7 +42,7 @@ class Entry:
 
     @cached_property
     def _description(self) -> Record:
-        return read_json(self.path / "entry.json")
+        return _read_record(self.path / "entry.json", "recipe", "origin")
 
     @property
     def recipe(self) -> Record:
@@ -65,10 +65,14 @@ class Entry:
         with reading_saved(file := self.path / f"{name}.npy"):
             return load_npy(file)
 
-    def table(self, name: str, above: float | None = None) -> pa.Table:
-        """The whole table, or its rows with a score `above` a threshold."""
+    def table(
+        self, name: str, above: float | None = None, rows: np.ndarray | None = None
+    ) -> pa.Table:
+        """The whole table, or just what scores `above` a threshold, or belongs to some `rows`."""
+        wanted = pc.scalar(True) if rows is None else pc.field("row").isin(rows)
+        if above is not None:
+            wanted &= pc.field("score") > pa.scalar(above, pa.float32())
         with reading_saved(file := self.path / f"{name}.parquet"):
-            wanted = None if above is None else pc.field("score") > pa.scalar(above, pa.float32())
             return pq.read_table(file, filters=wanted)
 
 
@@ -77,12 +81,17 @@ class PlannedEntry:
 
     def __init__(self, store: Path, kind: str, recipe: Record) -> None:
         digest = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()
+        self.kind = kind
         self.recipe = recipe
         self.path = store / f"{kind}-{digest[:12]}"
         self._chunks = store / f"{self.path.name}.partial"
 
     def finished(self) -> Entry | None:
-        return Entry(self.path) if self.path.is_dir() else None
+        """The entry, if it is there. Its chunks are then removed, whoever left them."""
+        if not self.path.is_dir():
+            return None
+        shutil.rmtree(self._chunks, ignore_errors=True)
+        return Entry(self.path)
 
     def write(self, origin: Record, parts: Parts) -> Entry:
         """Write the whole entry at once."""
@@ -122,8 +131,6 @@ class PlannedEntry:
         with self._lock():
             if not self.finished() and all(path.is_dir() for path, _ in chunks):
                 self._join([path for path, _ in chunks], origin)
-            if self.finished():
-                shutil.rmtree(self._chunks, ignore_errors=True)
         return self.finished()
 
     @contextmanager
@@ -138,8 +145,8 @@ class PlannedEntry:
         plan_file = self._chunks / "plan.json"
         if not plan_file.exists():
             step = _CHUNK_UNIT * max(1, -(-size // (_CHUNK_UNIT * _MOST_CHUNKS)))
-            write_json(plan_file, {"origin": origin, "chunk_size": step})
-        plan = read_json(plan_file)
+            write_json(plan_file, {"recipe": self.recipe, "origin": origin, "chunk_size": step})
+        plan = _read_record(plan_file, "origin", "chunk_size")
         require_same_model(
             plan["origin"], origin, f"began {self._chunks}", "delete that folder to start afresh"
         )
@@ -163,6 +170,14 @@ class PlannedEntry:
             for part in chunks[0].iterdir():
                 join = _join_arrays if part.suffix == ".npy" else _join_tables
                 join([Entry(chunk) for chunk in chunks], draft / part.name)
+
+
+def finished_chunks(folder: Path, kind: str) -> Iterator[tuple[Record, Entry, range]]:
+    """Of unfinished entries: the recipe and origin, the chunk, and the most items that it has."""
+    for plan_file in sorted(folder.glob(f"{kind}-*.partial/plan.json")):
+        plan = {"recipe": {}} | _read_record(plan_file, "origin", "chunk_size")
+        for path in sorted(plan_file.parent.glob("[0-9]*")):
+            yield plan, Entry(path), range(int(path.name), int(path.name) + plan["chunk_size"])
 
 
 def require_same_model(recorded: Record, loaded: Record, what: str, way_out: str) -> None:
@@ -190,24 +205,35 @@ def changed_preprocessing(recorded: Record, loaded: Record) -> list[str]:
     return [key for key in shared if before[key] != now[key]]
 
 
+def _read_record(path: Path, *keys: str) -> Record:
+    record = read_json(path)
+    with reading_saved(path):
+        return record | {key: record[key] for key in keys}
+
+
 def _write_parts(folder: Path, parts: Parts) -> None:
     folder.mkdir()
     for name, part in parts.items():
         if isinstance(part, np.ndarray):
-            np.save(folder / f"{name}.npy", part, allow_pickle=False)
+            _write_array(folder / f"{name}.npy", len(part), [part])
         else:
             pq.write_table(part, folder / f"{name}.parquet", compression="zstd")
 
 
-def _join_arrays(chunks: list[Entry], target: Path) -> None:
-    """Append through the file, not a memory map: a full disk is then an error, not a signal."""
-    first = chunks[0].array(target.stem)
-    rows = sum(len(chunk.array(target.stem)) for chunk in chunks)
-    header = {"descr": first.dtype.str, "fortran_order": False, "shape": (rows, *first.shape[1:])}
+def _write_array(target: Path, rows: int, pieces: Iterable[np.ndarray]) -> None:
+    """Through a Python file: on a full disk a memory map is a signal, and `np.save` is vague."""
     with target.open("wb") as file:
-        np.lib.format.write_array_header_1_0(file, header)
-        for chunk in chunks:
-            file.write(chunk.array(target.stem).tobytes())
+        for piece in pieces:
+            if not file.tell():
+                shape = (rows, *piece.shape[1:])
+                header = {"descr": piece.dtype.str, "fortran_order": False, "shape": shape}
+                np.lib.format.write_array_header_1_0(file, header)
+            file.write(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
+
+
+def _join_arrays(chunks: list[Entry], target: Path) -> None:
+    rows = sum(len(chunk.array(target.stem)) for chunk in chunks)
+    _write_array(target, rows, (chunk.array(target.stem) for chunk in chunks))
 
 
 def _join_tables(chunks: list[Entry], target: Path) -> None:

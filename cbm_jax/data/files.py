@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import errno
 import hashlib
 import json
 import os
@@ -12,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from cbm_jax.data.limits import MOST_TEXT_BYTES, in_bytes
 from cbm_jax.errors import CbmError
 
 _BYTE_ORDER_MARKS = {
@@ -21,11 +23,17 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most_bytes: int = MOST_TEXT_BYTES) -> str:
     """Decode by the byte-order mark, else as UTF-8, else as Windows-1252; lines end in LF."""
     try:
+        if (size := path.stat().st_size) > most_bytes:
+            raise CbmError(
+                f"{path} is {in_bytes(size)}, and the limit for such a file is "
+                f"{in_bytes(most_bytes)}. Check that it is the right one."
+            )
         raw = path.read_bytes()
     except OSError as error:
         raise CbmError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
@@ -51,20 +59,27 @@ def staged(target: Path) -> Iterator[Path]:
 
     A file replaces an existing file. A folder replaces nothing but an empty folder.
     """
-    target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".draft-{uuid.uuid4().hex[:8]}-{target.name}")
     try:
+        target.parent.mkdir(parents=True, exist_ok=True)
         yield draft
         for file in draft.rglob("*") if draft.is_dir() else [draft]:
             if file.is_file():  # on disk before the rename is, or a power cut could empty it
                 with file.open("rb+") as written:
                     os.fsync(written.fileno())
         draft.replace(target)
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        raise OSError(
+            f"No room to write {target}: {os.strerror(error.errno)}. Free some space and run the "
+            "same command again. What was finished is kept."
+        ) from error
     finally:
         if draft.is_dir():
             shutil.rmtree(draft)
-        else:
-            draft.unlink(missing_ok=True)
+        elif draft.exists():
+            draft.unlink()
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -92,7 +107,7 @@ def reading_saved(path: Path) -> Iterator[None]:
         yield
     except CbmError:
         raise
-    except (OSError, ValueError, KeyError, TypeError, EOFError) as error:
+    except (OSError, ValueError, LookupError, TypeError, EOFError, RecursionError) as error:
         raise CbmError(
             f"{path} is missing or damaged ({type(error).__name__}: {error}). "
             f"Restore it from a copy, or delete {path.parent} and make it again."

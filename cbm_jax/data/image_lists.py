@@ -5,13 +5,13 @@ from pathlib import Path
 
 from cbm_jax.data.concepts import tidy
 from cbm_jax.data.cub import read_numbered
-from cbm_jax.data.delimited import PATH_HEADERS, Sheet
+from cbm_jax.data.delimited import CLASS_HEADERS, PATH_HEADERS, Sheet
 from cbm_jax.data.images import ImageFolder
 from cbm_jax.data.listing import Found, arrange, label_key
 from cbm_jax.data.splits import SPLIT_OF_NAME
 from cbm_jax.errors import CbmError, some, warn
 
-_COLUMNS = {"path": PATH_HEADERS, "label": ("label", "class", "classname", "category", "target")}
+_COLUMNS = {"path": PATH_HEADERS, "label": ("label", *CLASS_HEADERS, "target")}
 _SPLIT = {"split": ("split", "set", "subset", "partition")}
 
 

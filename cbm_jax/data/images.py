@@ -1,6 +1,5 @@
 """Picture files, and class folders of them."""
 
-import errno
 import os
 import re
 import unicodedata
@@ -10,56 +9,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from cbm_jax.data.files import sha256
-from cbm_jax.data.limits import MOST_ELONGATED, MOST_NESTED_FOLDERS
+from cbm_jax.data.limits import MOST_NESTED_FOLDERS
 from cbm_jax.data.listing import Found, Images, arrange
+from cbm_jax.data.pictures import decode, open_file
 from cbm_jax.data.splits import SPLIT_OF_NAME, SPLITS
 from cbm_jax.data.store import Store
 from cbm_jax.errors import CbmError, some, warn
 
 _SUFFIX = re.compile(r"\.(avif|bmp|gif|jfif|jpe?g|p[bgp]m|png|tiff?|webp)", re.IGNORECASE)
 _STRAY = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
-_NOT_THE_DISK = (0, None, errno.EINVAL)  # the last is a seek to where a damaged header points
-
-
-class UnreadableImageError(CbmError):
-    """The file is there, but is not a picture that can be decoded."""
 
 
 def open_image(path: Path) -> Image.Image:
-    try:
-        file = path.open("rb")
-    except OSError as error:
-        raise CbmError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    with file:
-        return decode_image(file, str(path))
-
-
-def decode_image(file: IO[bytes], name: str) -> Image.Image:
-    """The picture as a viewer shows it: upright, 8-bit RGB, with transparency over white."""
-    try:
-        stored = Image.open(file)
-        if max(stored.size) > MOST_ELONGATED * min(stored.size):
-            raise ValueError(f"one side is over {MOST_ELONGATED} times the other")
-        image = ImageOps.exif_transpose(stored)
-    except Exception as error:  # a damaged file can make a decoder raise nearly anything
-        if isinstance(error, MemoryError) or getattr(error, "errno", 0) not in _NOT_THE_DISK:
-            raise CbmError(f"Cannot read {name}: {error!r}. Run the command again.") from error
-        reason = "unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise UnreadableImageError(f"{name} is not a readable image ({reason}).") from error
-    if image.mode == "F" or (image.mode == "I" and stored.format not in ("PNG", "PPM")):
-        raise UnreadableImageError(
-            f"{name} is not a readable image (32-bit pixels have no set range)."
-        )
-    if image.mode.startswith("I"):  # 16 bits, which Pillow would clip to 255 rather than scale
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image.convert("RGB")
+    return decode(open_file(path), str(path))
 
 
 def file_digest(file: Path) -> str:
@@ -72,8 +37,8 @@ class ImageFolder(Images):
 
     base: Path
 
-    def open(self, row: int) -> Image.Image:
-        return open_image(self.base / self.ids[row])
+    def file(self, row: int) -> tuple[IO[bytes], str]:
+        return open_file(path := self.base / self.ids[row]), str(path)
 
     @property
     def location(self) -> str:

@@ -5,13 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from PIL import Image
 
 from cbm_jax import progress
+from cbm_jax.data.pictures import decode
 from cbm_jax.data.splits import SPLITS, TEST_SHARE, holdout_by_name
 from cbm_jax.data.store import Store
 from cbm_jax.errors import CbmError, some, warn
@@ -42,9 +43,13 @@ class Images(ABC):
     held_out: bool
     root: Path | None
 
-    @abstractmethod
     def open(self, row: int) -> Image.Image:
         """Upright and RGB. Threads may call it."""
+        return decode(*self.file(row))
+
+    @abstractmethod
+    def file(self, row: int) -> tuple[IO[bytes], str]:
+        """The encoded picture, and its name for messages."""
 
     @property
     @abstractmethod
@@ -57,6 +62,8 @@ class Images(ABC):
 
     def store_at(self, path: Path) -> Store:
         """The store of these images at `path`. If they have changed, a new generation of it."""
+        if self.root and path.resolve().is_relative_to(self.root.resolve()):
+            raise CbmError(f"{path} would be inside the image folder. Name a place outside it.")
         known = Store(path) if Store.exists(path) else None
         if known is not None and "digest" not in known.rows.column_names:
             raise CbmError(f"{path} was not made from images. Name a new store.")

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,8 +17,8 @@ from PIL import Image
 from cbm_jax import progress
 from cbm_jax.data.download import cache_folder
 from cbm_jax.data.files import reading_saved, staged
-from cbm_jax.data.images import decode_image
 from cbm_jax.data.listing import Found, Images, arrange
+from cbm_jax.data.pictures import decode
 from cbm_jax.data.splits import SPLIT_OF_NAME
 from cbm_jax.data.store import Store
 from cbm_jax.errors import CbmError, some, warn
@@ -65,12 +65,12 @@ class Prepared:
         self._folder = Path(builder.data_dir)
         self._lock = threading.Lock()
 
-    def open(self, example: int) -> Image.Image:
+    def file(self, example: int) -> tuple[IO[bytes], str]:
         """`example` is a row of the index."""
         split, place, name = (self.index[key][example].as_py() for key in ("split", "place", "id"))
         with self._lock:
             content = self._splits[split][place][self._image]
-        return decode_image(io.BytesIO(content), f"{name} of {self.source}")
+        return io.BytesIO(content), f"{name} of {self.source}"
 
     @cached_property
     def index(self) -> pa.Table:
@@ -111,8 +111,8 @@ class DatasetImages(Images):
     data: Prepared
     examples: list[int]  # each row's place in the index
 
-    def open(self, row: int) -> Image.Image:
-        return self.data.open(self.examples[row])
+    def file(self, row: int) -> tuple[IO[bytes], str]:
+        return self.data.file(self.examples[row])
 
     @property
     def location(self) -> str:
@@ -153,7 +153,7 @@ def pictures_of(source: str, digests: list[str]) -> Callable[[int], Image.Image]
     example = {digest: at for at, digest in enumerate(data.index["digest"].to_pylist())}
     if not example.keys() >= set(digests):
         raise CbmError(f"{source} now holds other pictures than the store was made from.")
-    return lambda row: data.open(example[digests[row]])
+    return lambda row: decode(*data.file(example[digests[row]]))
 
 
 def _builder(tfds: Any, source: str, prepare: bool) -> Any:

@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from cbm_jax.data.files import staged
+from cbm_jax.data.limits import require_memory
 from cbm_jax.errors import CbmError, some
 
 SUFFIXES = (".pt", ".pth")
@@ -50,6 +51,8 @@ def write_pt(path: Path, array: np.ndarray) -> None:
 
 def _as_array(tensor: Any, path: Path) -> np.ndarray:
     torch = _torch(path)
+    size = tensor.numel() * tensor.element_size()  # a sparse tensor's is more than its file's
+    require_memory(size, f"A tensor in {path}", "Save fewer rows or columns.")
     tensor = tensor.detach().to_dense()
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)

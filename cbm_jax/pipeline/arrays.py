@@ -9,12 +9,15 @@ from cbm_jax.data import run_folder
 from cbm_jax.data.arrays import read_bundle
 from cbm_jax.data.entry import Record
 from cbm_jax.data.files import staged, write_json
+from cbm_jax.data.labels import as_labels
+from cbm_jax.data.table import Moments, Table
 from cbm_jax.errors import CbmError
 from cbm_jax.methods.base import HeadSettings
-from cbm_jax.metrics.anec import anec, anec_record
+from cbm_jax.metrics.anec import accuracies, anec, anec_record
 from cbm_jax.report.plots import plot_anec
 
 _NAMES = ("X_train", "y_train", "X_test", "y_test")
+_VALIDATION = ("X_val", "y_val")
 
 
 def anec_of_file(data: Path, out: Path, settings: HeadSettings, overwrite: bool) -> Record:
@@ -22,13 +25,18 @@ def anec_of_file(data: Path, out: Path, settings: HeadSettings, overwrite: bool)
         raise CbmError(f"{out} holds a run. Name another --out.")
     if not overwrite:
         run_folder.require_no_results(out)
-    arrays = read_bundle(data, _NAMES)
+    arrays = read_bundle(data, _NAMES, _VALIDATION)
     try:
+        validation = _validation(arrays)
         result = anec(*(arrays[name] for name in _NAMES), **settings.model_dump())
     except CbmError as error:
         raise CbmError(f"{data}: {error}") from error
 
     metrics = anec_record(result.accuracy, result.heads, settings.nec)
+    if validation:
+        standardize = Moments(result.mean, result.std).standardizer()
+        found = accuracies(result.heads, validation[0].then(standardize), validation[1])
+        metrics["val_anec"] = {str(nec): accuracy for nec, accuracy in found.items()}
     saved: Record = {"mean": result.mean, "std": result.std}
     for nec, head in result.heads.items():
         saved |= {"classes": head.classes, f"weight_{nec}": head.weight, f"bias_{nec}": head.bias}
@@ -38,3 +46,16 @@ def anec_of_file(data: Path, out: Path, settings: HeadSettings, overwrite: bool)
         plot_anec(metrics, out / run_folder.PLOT)
         write_json(out / run_folder.METRICS, metrics)
     return metrics
+
+
+def _validation(arrays: dict[str, np.ndarray]) -> tuple[Table, np.ndarray] | None:
+    """These rows are only scored: nothing is fitted or chosen on them."""
+    if not (given := [name for name in _VALIDATION if name in arrays]):
+        return None
+    if len(given) == 1:
+        raise CbmError(f"X_val and y_val go together, and only {given[0]} is there.")
+    table, width = Table.of(arrays["X_val"], "X_val"), Table.of(arrays["X_train"], "X_train").width
+    if table.width != width:
+        raise CbmError(f"X_train has {width} columns, and X_val has {table.width}.")
+    table.require_finite()
+    return table, as_labels(arrays["y_val"], len(table), "y_val")

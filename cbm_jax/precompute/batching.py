@@ -1,17 +1,33 @@
 """Feeding a model with batches, and checking what comes back."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
-from cbm_jax.data.images import UnreadableImageError
+from cbm_jax.data.arrays import STORED_DTYPES
+from cbm_jax.data.entry import Compute, Parts, PlannedEntry, Record
+from cbm_jax.data.limits import require_memory
+from cbm_jax.data.listing import Images
+from cbm_jax.data.pictures import UnreadableImageError
+from cbm_jax.data.store import Store
 from cbm_jax.errors import CbmError, warn
+from cbm_jax.precompute.reuse import known_rows
 from cbm_jax.progress import Advance
 
 IMAGES_AT_ONCE = 32
+
+
+class RowModel(NamedTuple):
+    """Turns each picture into a row of one or more named arrays."""
+
+    origin: Record
+    prepare: Callable[[Image.Image], Any]
+    encode: Callable[[list[Any]], dict[str, np.ndarray]]
+    batch_size: int
 
 
 @contextmanager
@@ -26,7 +42,7 @@ def needs_precompute_extra() -> Iterator[None]:
 
 
 def batches(
-    items: range, prepare: Callable[[int], Any], size: int, advance: Advance
+    items: Sequence[int], prepare: Callable[[int], Any], size: int, advance: Advance
 ) -> Iterator[dict[int, Any]]:
     """Prepared items by batch. Threads decode the next batch while the model has this one."""
     with ThreadPoolExecutor() as pool:
@@ -46,6 +62,37 @@ def batches(
             if batch:
                 yield batch
             advance(len(current))
+
+
+def row_by_row(model: RowModel, images: Images, store: Store, plan: PlannedEntry) -> Compute:
+    """Computes the rows that are not known yet. One that cannot be decoded stays, marked."""
+    blank = model.encode([model.prepare(Image.new("RGB", (64, 64)))])
+    dtype = STORED_DTYPES[plan.recipe["dtype"]]
+    copy_known = known_rows(store, plan, model.origin)
+
+    def prepare(row: int) -> Any:
+        return model.prepare(images.open(row))
+
+    def compute(rows: range, advance: Advance) -> Parts:
+        require_memory(
+            len(rows) * sum(array.size for array in blank.values()) * dtype.itemsize,
+            f"A chunk of {len(rows):,} images' {plan.kind}",
+            "Store float16, or use a smaller model or grid.",
+        )
+        arrays = {name: np.zeros((len(rows), *a.shape[1:]), dtype) for name, a in blank.items()}
+        readable = np.zeros(len(rows), bool)
+        copy_known(rows, arrays | {"readable": readable})
+        advance(int(readable.sum()))
+        left = (rows.start + np.flatnonzero(~readable)).tolist()
+        for batch in batches(left, prepare, model.batch_size, advance):
+            at = np.array(list(batch)) - rows.start
+            readable[at] = True
+            for name, values in model.encode(list(batch.values())).items():
+                arrays[name][at] = values
+        checked = {name: finite(array, model.origin["model"]) for name, array in arrays.items()}
+        return checked | {"readable": readable}
+
+    return compute
 
 
 def finite(values: np.ndarray, model: str) -> np.ndarray:

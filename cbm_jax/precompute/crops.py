@@ -1,6 +1,7 @@
 """Crop to concept: which boxes to embed ahead of training, and cutting them out."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image
@@ -10,16 +11,22 @@ from cbm_jax.data.boxes import Boxes
 _MOST_ELONGATED = 20
 
 
-def choose_crops(boxes: Boxes, per_image: int) -> Boxes:
+def choose_crops(boxes: Boxes, per_image: int, seeds: Sequence[int] | None = None) -> Boxes:
     """Up to `per_image` boxes of each row: a concept uniformly, then one of its boxes uniformly.
 
-    Draws are without replacement, and a concept gets a second crop only once all have one.
+    Draws are without replacement, and a concept gets a second crop only once all have one. They
+    depend only on the row's own boxes and its seed, by default its number.
     """
-    rng = np.random.default_rng(0)
     boxes = boxes.take(np.flatnonzero((boxes.corners[:, 2:] > boxes.corners[:, :2]).all(axis=1)))
-    boxes = boxes.take(np.lexsort((rng.random(len(boxes.row)), boxes.concept, boxes.row)))
+    draws = np.zeros((len(boxes.row), 2))
+    for row, start, count in zip(
+        *np.unique(boxes.row, return_index=True, return_counts=True), strict=True
+    ):
+        rng = np.random.default_rng(row if seeds is None else seeds[row])
+        draws[start : start + count] = rng.random((count, 2))
+    boxes = boxes.take(np.lexsort((draws[:, 0], boxes.concept, boxes.row)))
     turn = _place_in_run(boxes.row.astype(np.int64) << 32 | boxes.concept)
-    boxes = boxes.take(np.lexsort((rng.random(len(turn)), turn, boxes.row)))
+    boxes = boxes.take(np.lexsort((draws[:, 1], turn, boxes.row)))
     return boxes.take(_place_in_run(boxes.row) < per_image)
 
 

@@ -7,16 +7,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
-from cbm_jax.data.arrays import STORED_DTYPES
 from cbm_jax.data.concepts import Vocabulary, readable_class_name
-from cbm_jax.data.entry import Entry, Parts, PlannedEntry, Record, Shard, require_same_model
+from cbm_jax.data.entry import Entry, PlannedEntry, Record, Shard, require_same_model
 from cbm_jax.data.grid import patch_corners
 from cbm_jax.data.listing import Images
 from cbm_jax.data.store import Store
-from cbm_jax.precompute.batching import IMAGES_AT_ONCE, batches, finite, needs_precompute_extra
+from cbm_jax.precompute.batching import IMAGES_AT_ONCE, RowModel, needs_precompute_extra, row_by_row
 from cbm_jax.precompute.crops import cut
 from cbm_jax.precompute.specs import BackboneSpec, PatchMode
-from cbm_jax.progress import Advance
 
 if TYPE_CHECKING:
     from cbm_jax.precompute.encoders import Encoder
@@ -126,17 +124,7 @@ class Embedder:
         label: str,
         passes: int = 1,
     ) -> Entry | None:
-        blank = encode([prepare(Image.new("RGB", (64, 64)))])
         size = max(1, (self.batch_size or IMAGES_AT_ONCE) // passes)
-
-        def compute(rows: range, advance: Advance) -> Parts:
-            dtype, readable = STORED_DTYPES[self.dtype], np.zeros(len(rows), bool)
-            parts = {name: np.zeros((len(rows), *a.shape[1:]), dtype) for name, a in blank.items()}
-            for batch in batches(rows, lambda row: prepare(images.open(row)), size, advance):
-                at = np.array(list(batch)) - rows.start
-                readable[at] = True
-                for name, values in encode(list(batch.values())).items():
-                    parts[name][at] = values
-            return {k: finite(v, self.spec.name) for k, v in parts.items()} | {"readable": readable}
-
-        return plan.fill(self._origin, len(self.store), compute, label, self.shard)
+        model = RowModel(self._origin, prepare, encode, size)
+        compute = row_by_row(model, images, self.store, plan)
+        return plan.fill(model.origin, len(self.store), compute, label, self.shard)

@@ -13,8 +13,16 @@ from cbm_jax.data.entry import Entry, Parts, PlannedEntry, Shard, require_same_m
 from cbm_jax.data.listing import Images
 from cbm_jax.data.store import Store
 from cbm_jax.errors import CbmError
-from cbm_jax.precompute.batching import IMAGES_AT_ONCE, batches, finite, needs_precompute_extra
+from cbm_jax.precompute.batching import (
+    IMAGES_AT_ONCE,
+    RowModel,
+    batches,
+    finite,
+    needs_precompute_extra,
+    row_by_row,
+)
 from cbm_jax.precompute.crops import choose_crops, cut
+from cbm_jax.precompute.reuse import known_boxes, known_crops
 from cbm_jax.precompute.specs import BackboneSpec, Prompts, model_recipe
 from cbm_jax.progress import Advance
 
@@ -50,21 +58,13 @@ class Precompute:
         if entry := plan.finished():
             return entry
         backbone = load_backbone(spec, self.device)
-        width = _width(backbone)
-
-        def prepare(row: int) -> Any:
-            return backbone.prepare(self.images.open(row))
-
-        def compute(rows: range, advance: Advance) -> Parts:
-            features, readable = (
-                np.zeros((len(rows), width), STORED_DTYPES[dtype]),
-                np.zeros(len(rows), bool),
-            )
-            for batch in batches(rows, prepare, batch_size or IMAGES_AT_ONCE, advance):
-                at = np.array(list(batch)) - rows.start
-                features[at], readable[at] = backbone.embed(list(batch.values())), True
-            return {"features": finite(features, spec.name), "readable": readable}
-
+        model = RowModel(
+            backbone.origin,
+            backbone.prepare,
+            lambda prepared: {"features": backbone.embed(prepared)},
+            batch_size or IMAGES_AT_ONCE,
+        )
+        compute = row_by_row(model, self.images, self.store, plan)
         return plan.fill(backbone.origin, len(self.store), compute, "Embedding images", self.shard)
 
     def annotate(
@@ -106,12 +106,16 @@ class Precompute:
         def prepare(row: int) -> Any:
             return detector.request(row, self.images.open(row), by_class[self.store.labels[row]])
 
-        def compute(rows: range, advance: Advance) -> Parts:
-            parts = batches(rows, prepare, batch_size or _DETECTOR_BATCH, advance)
-            found = [detector.detect(list(batch.values()), lowest) for batch in parts]
-            return {"boxes": Boxes.concatenate(found).to_table()}
-
         origin = {**detector.origin, "floor": lowest, "threshold": max(detector.threshold, lowest)}
+        known_in = known_boxes(self.store, plan, origin)
+
+        def compute(rows: range, advance: Advance) -> Parts:
+            advance(len(known := known_in(rows)))
+            left = [row for row in rows if row not in known]
+            parts = batches(left, prepare, batch_size or _DETECTOR_BATCH, advance)
+            found = [detector.detect(list(batch.values()), lowest) for batch in parts]
+            return {"boxes": Boxes.concatenate([*known.values(), *found]).in_order().to_table()}
+
         return plan.fill(origin, recipe["rows"], compute, "Detecting concepts", self.shard)
 
     def embed_crops(
@@ -137,20 +141,22 @@ class Precompute:
             features.origin(), backbone.origin, f"made {features.path}", "name a new store"
         )
         boxes = Boxes.from_table(detections.table("boxes", above=detections.origin["threshold"]))
-        crops = choose_crops(boxes.take(boxes.row < self.store.sizes["train"]), per_image)
-        none = np.zeros((0, _width(backbone)), STORED_DTYPES[dtype])
+        seeds = [int(digest, 16) for digest in self.store.rows["digest"].to_pylist()]
+        crops = choose_crops(boxes.take(boxes.row < self.store.sizes["train"]), per_image, seeds)
+        width, known_in = _width(backbone), known_crops(self.store, plan, backbone.origin, crops)
 
         def prepare(i: int) -> Any:
             return backbone.prepare(cut(self.images.open(crops.row[i]), crops.corners[i]))
 
         def compute(which: range, advance: Advance) -> Parts:
-            embedded = [none]
-            kept: list[int] = []
-            for batch in batches(which, prepare, batch_size or IMAGES_AT_ONCE, advance):
-                embedded.append(backbone.embed(list(batch.values())))
-                kept += batch
+            advance(len(done := known_in(which)))
+            left = [i for i in which if i not in done]
+            for batch in batches(left, prepare, batch_size or IMAGES_AT_ONCE, advance):
+                done.update(zip(batch, backbone.embed(list(batch.values())), strict=True))
+            kept = sorted(done)
+            embedded = np.array([done[i] for i in kept], STORED_DTYPES[dtype]).reshape(-1, width)
             return {
-                "features": finite(np.concatenate(embedded).astype(none.dtype), spec.name),
+                "features": finite(embedded, spec.name),
                 "boxes": crops.take(np.array(kept, int)).to_table(),
             }
 

@@ -1,0 +1,169 @@
+"""What a model has already said about the same pictures, in any generation of a store.
+
+Pictures are known by the digest of their files, so one that was moved or renamed is found too.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from cbm_jax.data.boxes import Boxes
+from cbm_jax.data.concepts import readable_class_name
+from cbm_jax.data.entry import Entry, PlannedEntry, Record, changed_preprocessing, finished_chunks
+from cbm_jax.data.store import Store
+
+
+class Piece(NamedTuple):
+    """An entry, or a chunk of one that was never finished, with the items that it covers."""
+
+    store: Store
+    recipe: Record
+    entry: Entry
+    items: range
+
+
+class Known:
+    """For each key, the piece that has its result, and the result's place there."""
+
+    def __init__(
+        self, pieces: Iterable[Piece], keys: Callable[[Piece], Iterable[Hashable]]
+    ) -> None:
+        self._pieces = list(pieces)
+        self._places = {
+            key: (number, place)
+            for number, piece in enumerate(self._pieces)
+            for place, key in enumerate(keys(piece))
+        }
+
+    def find(
+        self, items: range, key: Callable[[int], Hashable]
+    ) -> Iterator[tuple[Piece, np.ndarray, np.ndarray]]:
+        """Each piece that has some of `items`, which those are, and their places in it."""
+        pairs = defaultdict(list)
+        for item in items if self._places else ():
+            if found := self._places.get(key(item)):
+                pairs[found[0]].append((item, found[1]))
+        for number, own in pairs.items():
+            yield self._pieces[number], *np.array(own).T
+
+
+def known_rows(
+    store: Store, plan: PlannedEntry, origin: Record
+) -> Callable[[range, dict[str, np.ndarray]], None]:
+    """Copies into a chunk's arrays the rows that are known, `readable` included."""
+
+    def keys(piece: Piece) -> Iterator[Hashable]:
+        digests = _digests(piece.store, piece.items)
+        return (
+            d if ok else None for d, ok in zip(digests, piece.entry.array("readable"), strict=True)
+        )
+
+    known = Known(_pieces(store, plan, origin, plan.recipe), keys)
+
+    def copy(rows: range, parts: dict[str, np.ndarray]) -> None:
+        for piece, own, places in known.find(rows, lambda row: _digest(store, row)):
+            for name, part in parts.items():
+                part[own - rows.start] = piece.entry.array(name)[places]
+
+    return copy
+
+
+def known_boxes(
+    store: Store, plan: PlannedEntry, origin: Record
+) -> Callable[[range], dict[int, Boxes]]:
+    """Gives the boxes of the rows whose picture has been asked the very same question."""
+    numbers: dict[Hashable, int] = {}
+
+    def questions(of: Store, recipe: Record) -> list[int]:
+        return [numbers.setdefault(prompt, len(numbers)) for prompt in _prompts(of, recipe)]
+
+    def keys(piece: Piece) -> Iterator[Hashable]:
+        rows = piece.items[: piece.recipe["rows"] - piece.items.start]
+        by_class = questions(piece.store, piece.recipe)
+        asked = [by_class[label] for label in piece.store.labels[rows]]
+        return zip(_digests(piece.store, rows), asked, strict=True)
+
+    known = Known(_pieces(store, plan, origin, ("model", "files", "floor")), keys)
+    by_class = questions(store, plan.recipe)
+    position = {name: at for at, name in enumerate(plan.recipe["concepts"])}
+
+    def boxes(rows: range) -> dict[int, Boxes]:
+        found = {}
+        pieces = known.find(rows, lambda row: (_digest(store, row), by_class[store.labels[row]]))
+        for piece, own, places in pieces:
+            theirs = piece.items.start + places
+            old = Boxes.from_table(piece.entry.table("boxes", rows=theirs))
+            renumbered = np.array([position.get(name, -1) for name in piece.recipe["concepts"]])
+            spans = (np.searchsorted(old.row, theirs, side) for side in ("left", "right"))
+            for row, first, last in zip(own.tolist(), *spans, strict=True):
+                part = old.take(slice(first, last))
+                found[row] = part._replace(
+                    row=np.full(last - first, row), concept=renumbered[part.concept]
+                )
+        return found
+
+    return boxes
+
+
+def known_crops(
+    store: Store, plan: PlannedEntry, origin: Record, crops: Boxes
+) -> Callable[[range], dict[int, np.ndarray]]:
+    """Gives the features of those of `crops` whose box has been cut from the same picture."""
+
+    def key(of: Store, boxes: Boxes, at: int) -> Hashable:
+        return _digest(of, boxes.row[at]), boxes.corners[at].tobytes()
+
+    def keys(piece: Piece) -> Iterator[Hashable]:
+        boxes = Boxes.from_table(piece.entry.table("boxes"))
+        return (key(piece.store, boxes, at) for at in range(len(boxes.row)))
+
+    known = Known(_pieces(store, plan, origin, ("features",)), keys)
+
+    def features(which: range) -> dict[int, np.ndarray]:
+        found: dict[int, np.ndarray] = {}
+        for piece, own, places in known.find(which, lambda at: key(store, crops, at)):
+            found.update(zip(own.tolist(), piece.entry.array("features")[places], strict=True))
+        return found
+
+    return features
+
+
+def _pieces(
+    store: Store, plan: PlannedEntry, origin: Record, same: Iterable[str]
+) -> Iterator[Piece]:
+    """Those made by the model that is loaded now, with the `same` keys of `plan`'s recipe."""
+
+    def fits(recipe: Record, made_by: Record) -> bool:
+        return (
+            all(recipe.get(key) == plan.recipe[key] for key in same)
+            and made_by["weights"] == origin["weights"]
+            and not changed_preprocessing(made_by, origin)
+        )
+
+    for other in store.generations():
+        for entry in other.entries(plan.kind):
+            if fits(entry.recipe, entry.origin):
+                yield Piece(other, entry.recipe, entry, range(len(other)))
+        if other is not store:  # this generation's chunks may be another writer's, soon joined
+            for begun, chunk, items in finished_chunks(other.folder, plan.kind):
+                if fits(begun["recipe"], begun["origin"]):
+                    yield Piece(other, begun["recipe"], chunk, items)
+
+
+def _prompts(store: Store, recipe: Record) -> list[Hashable]:
+    """What the detector is asked about each class."""
+    names = recipe["concepts"]
+    if recipe["prompts"] == "all":
+        return [tuple(names)] * len(store.classes)
+    lists = zip(store.classes, recipe["class_concepts"], strict=True)
+    return [(readable_class_name(name), tuple(names[i] for i in own)) for name, own in lists]
+
+
+def _digests(store: Store, rows: range) -> list[str]:
+    return store.rows["digest"][rows.start : rows.stop].to_pylist()
+
+
+def _digest(store: Store, row: int) -> str:
+    return store.rows["digest"][row].as_py()
