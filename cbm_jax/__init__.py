@@ -11,8 +11,10 @@ from cbm_jax.errors import CbmError, CbmWarning, ConvergenceWarning, NecWarning
 if TYPE_CHECKING:
     from cbm_jax import theory
     from cbm_jax.metrics.anec import AnecResult, anec
-    from cbm_jax.models.explanation import Explanation, Reason
-    from cbm_jax.models.fitted import ConceptModel, load
+    from cbm_jax.models.explanation import Explanation, GatedExplanation, Reason
+    from cbm_jax.models.fitted import ConceptModel
+    from cbm_jax.models.gated import GatedModel
+    from cbm_jax.models.saved import load
     from cbm_jax.pipeline.sweeps import sweep
     from cbm_jax.solver.head import Head
     from cbm_jax.solver.nec import fit_at_nec
@@ -29,6 +31,8 @@ __all__ = [
     "ConceptModel",
     "ConvergenceWarning",
     "Explanation",
+    "GatedExplanation",
+    "GatedModel",
     "Head",
     "NecWarning",
     "Reason",
@@ -47,6 +51,8 @@ _HOMES = {
     "AnecResult": "metrics.anec",
     "ConceptModel": "models.fitted",
     "Explanation": "models.explanation",
+    "GatedExplanation": "models.explanation",
+    "GatedModel": "models.gated",
     "Head": "solver.head",
     "Reason": "models.explanation",
     "SweepResult": "studies.sweep",
@@ -54,7 +60,7 @@ _HOMES = {
     "elastic_net_path": "solver.path",
     "elastic_net_prox": "solver.penalty",
     "fit_at_nec": "solver.nec",
-    "load": "models.fitted",
+    "load": "models.saved",
     "sweep": "pipeline.sweeps",
 }
 

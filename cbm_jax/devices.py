@@ -108,6 +108,10 @@ def gather_hosts(array: np.ndarray) -> np.ndarray:
     return received.view(array.dtype).reshape(-1, *array.shape)
 
 
+def wait_for_hosts() -> None:
+    gather_hosts(np.zeros(1, np.uint8))
+
+
 def memory_budget(mapped: bool) -> float:
     """Bytes of data that one device may keep. More than that is streamed through it.
 

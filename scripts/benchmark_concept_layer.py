@@ -18,8 +18,8 @@ from benchmarking import hardware, timed
 from cbm_jax.data.dataset import find_sources
 from cbm_jax.data.importing import import_arrays
 from cbm_jax.data.store import Store
+from cbm_jax.methods import vlg
 from cbm_jax.methods.experiment import Experiment
-from cbm_jax.methods.vlg import Task
 from cbm_jax.models.training import Job, train
 
 WARM_RUNS = 3
@@ -60,10 +60,10 @@ def train_in_pytorch(job: Job, X: torch.Tensor, C: torch.Tensor) -> list[float]:
 def compare(store: Store, args: argparse.Namespace) -> None:
     settings = {key: getattr(args, key) for key in ("epochs", "batch_size", "hidden_layers")}
     experiment = Experiment(train=settings | {"rescale": False, "crop_probability": 0})
-    job = Task.of(experiment.trial(find_sources(store))).job()
+    job = vlg.task(experiment.trial(find_sources(store, experiment.train.needs))).job()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     everything = job.validation.read(np.arange(store.split("test").start))
-    X, C = (torch.tensor(array, dtype=torch.float32, device=device) for array in everything)
+    X, C = (torch.tensor(array, dtype=torch.float32, device=device) for array in everything[:2])
     print(f"{len(X):,} × {X.shape[1]} to {C.shape[1]} concepts, {settings}")
     print(f"{hardware()}; PyTorch {torch.__version__} on {device}")
 

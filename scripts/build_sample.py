@@ -17,6 +17,7 @@ from PIL import Image
 from cbm_jax.data.concepts import read_concepts
 from cbm_jax.data.images import scan_images
 from cbm_jax.data.store import Store
+from cbm_jax.precompute.embeddings import Embedder
 from cbm_jax.precompute.specs import PRESETS, BackboneSpec
 from cbm_jax.precompute.stages import Precompute
 
@@ -58,11 +59,14 @@ def main() -> None:
     features = stages.embed(backbone, dtype="float16")
     detections = stages.annotate(preset.detector, concepts, floor=FLOOR)
     crops = stages.embed_crops(backbone, detections, CROPS_PER_IMAGE, dtype="float16")
+    encoder = Embedder(store, BackboneSpec(preset.vision_language), "float16")
+    texts = encoder.embed_texts(concepts.vocabulary(store.classes))
+    patches, embeddings = encoder.embed_patches(images, 2, "tokens"), encoder.embed_images(images)
 
     # The copy in the package records neither the pictures' folder nor their dates.
     shutil.rmtree(SAMPLE, ignore_errors=True)
     sample = Store.create(SAMPLE, store.classes, store.sizes, store.rows.select(["id", "label"]))
-    for entry in (features, detections, crops):
+    for entry in (features, detections, crops, texts, patches, embeddings):
         shutil.copytree(entry.path, SAMPLE / entry.name)
     pixels = np.stack([np.asarray(images.open(row).convert("L")) for row in range(len(store))])
     sample.plan("thumbnails", {"size": 28}).write({}, {"thumbnails": pixels})

@@ -59,3 +59,10 @@ def planted_store(tmp_path_factory, planted):
 def planted_file(tmp_path, planted):
     np.savez(tmp_path / "data.npz", **{k: v for k, v in planted.items() if k[0] != "C"})
     return tmp_path / "data.npz"
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    from planted_scenes import plant_scenes
+
+    return plant_scenes(tmp_path_factory.mktemp("scenes") / "store")

@@ -16,11 +16,12 @@ from cbm_jax.methods import vlg
 from cbm_jax.methods.experiment import Experiment
 from cbm_jax.metrics import ranking
 from cbm_jax.models.training import train
-from cbm_jax.pipeline.runs import SAMPLE_STORE
+from cbm_jax.pipeline.reopening import SAMPLE_STORE
 
 
 def trial(store, seed=0, **settings):
-    return Experiment(seed=seed, train=settings).trial(find_sources(Store(store)))
+    sources = find_sources(Store(store), ("features", "labels"), ("crops",))
+    return Experiment(seed=seed, train=settings).trial(sources)
 
 
 def logits(bottleneck, X):
@@ -40,7 +41,7 @@ def test_training_follows_pytorch_step_for_step(planted_store, planted, balance)
     torch = pytest.importorskip("torch")
     settings = {"positive_weight": 0.5, "balance": balance, "hidden_layers": 1, "epochs": 3}
     own = trial(planted_store, **settings, rescale=False, learning_rate=0.01, weight_decay=0.01)
-    job = vlg.Task.of(own).job()
+    job = vlg.task(own).job()
 
     X, C = (torch.tensor(planted[name], dtype=torch.float32) for name in ("X_train", "C_train"))
     share = C[own.dataset.train.rows].mean(dim=0)
@@ -107,7 +108,7 @@ def test_concepts_that_training_never_shows_are_dropped_by_name(tmp_path, plante
 @pytest.mark.parametrize("probability", [0.3, 1.0])
 def test_crops_replace_their_own_image_at_the_given_rate(probability):
     own = trial(SAMPLE_STORE, crop_probability=probability)
-    task = vlg.Task.of(own)
+    task = vlg.task(own)
     stored = own.dataset.sources.crops.table("boxes")
     order = np.concatenate([task.job().epoch(epoch).order for epoch in range(5)])
     crops = order[order >= 700] - 700
@@ -128,7 +129,7 @@ def test_what_cannot_be_trained_says_why(planted_store):
         vlg.fit([trial(planted_store, crop_probability=0.5)])
     with pytest.raises(CbmError, match="Lower the threshold"):
         vlg.fit([trial(SAMPLE_STORE, threshold=0.99)])
-    job = vlg.Task.of(trial(planted_store, epochs=1)).job()
+    job = vlg.task(trial(planted_store, epochs=1)).job()
     with pytest.raises(CbmError, match="diverged"):
         train([dataclasses.replace(job, learning_rate=np.inf)], "")
 

@@ -12,7 +12,7 @@ from cbm_jax.data import run_folder, store
 from cbm_jax.data.annotations import read_labels
 from cbm_jax.data.boxes import Boxes
 from cbm_jax.pipeline.config import read_config
-from cbm_jax.pipeline.runs import SAMPLE_STORE
+from cbm_jax.pipeline.reopening import SAMPLE_STORE
 
 FIXTURES = ROOT / "tests" / "fixtures"
 

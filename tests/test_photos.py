@@ -54,7 +54,9 @@ def features_in(store):
 
 
 def boxes_in(store):
-    return Boxes.from_table(find_sources(Store(store)).labels.table("boxes"))
+    return Boxes.from_table(
+        find_sources(Store(store), ("features", "labels")).labels.table("boxes")
+    )
 
 
 def test_run_explain_and_rerun(cbm, tmp_path, images, models, monkeypatch):
@@ -155,7 +157,7 @@ def test_a_crop_is_the_embedding_of_its_box(cbm, tmp_path, models):
     images, store = paint_images(tmp_path / "images", 3), tmp_path / "store"
     cbm("annotate", "--images", images, "--store", store, *models.annotate)
     cbm("embed", "--images", images, "--store", store, *models.embed)
-    sources = find_sources(Store(store))
+    sources = find_sources(Store(store), ("features", "labels"), ("crops",))
     crops = Boxes.from_table(sources.crops.table("boxes"))
     assert np.bincount(crops.row).tolist() == [2] * 6
     assert set(crops.score) <= set(boxes_in(store).score)
@@ -172,7 +174,7 @@ def test_a_corrupt_picture_is_named_and_shifts_no_row(cbm, tmp_path, images, mod
     (images / "green/007.png").write_bytes(b"not a picture")
     outcome = cbm("embed", "--images", images, "--store", tmp_path / "store", *models.embed)
     assert "007.png is not a readable image" in outcome.err
-    sources = find_sources(Store(tmp_path / "store"))
+    sources = find_sources(Store(tmp_path / "store"), ("features", "labels"), ("crops",))
     readable = np.array(sources.features.array("readable"))
     assert sources.store.rows["id"].filter(~readable).to_pylist() == ["green/007.png"]
     clean, kept = (features_in(tmp_path / name)[readable] for name in ("clean", "store"))

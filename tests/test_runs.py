@@ -13,7 +13,7 @@ import cbm_jax
 from cbm_jax.data.files import sha256
 from cbm_jax.data.importing import import_arrays
 from cbm_jax.pipeline.config import read_config
-from cbm_jax.pipeline.runs import SAMPLE_STORE
+from cbm_jax.pipeline.reopening import SAMPLE_STORE
 
 QUICK = ["--nec", "2,5", "--set", "train.epochs=20", "--set", "train.learning_rate=0.01"]
 
@@ -175,7 +175,7 @@ def test_a_configs_paths_are_relative_to_it_and_options_win(tmp_path):
         'images = "photos"\nseed = 3\n[train]\nepochs = 7\nbalance = true'
     )
     config = read_config(tmp_path / "a.toml", {"train.epochs": 9})
-    assert (config.images, config.seed) == (tmp_path / "photos", 3)
+    assert (config.images, config.seed) == (str(tmp_path / "photos"), 3)
     assert (config.train.epochs, config.train.balance) == (9, True)
 
 

@@ -7,7 +7,7 @@ from helpers import ROOT
 
 import cbm_jax
 from cbm_jax.data.importing import import_arrays
-from cbm_jax.methods import vlg
+from cbm_jax.methods import bottleneck, labelled
 from cbm_jax.pipeline.config import read_config
 from cbm_jax.studies import sweep as study
 
@@ -48,7 +48,7 @@ def test_a_stopped_sweep_resumes_and_heads_share_their_layer(tmp_path, planted_s
     def sweep(out):
         return cbm_jax.sweep(planted_store, GRID, tmp_path / out, settings=SETTINGS, vmap=False)
 
-    layers, heads, train, add_heads = [], [], vlg.train, study.add_heads
+    layers, heads, train, add_heads = [], [], labelled.train, bottleneck.sparse_heads
 
     def stopping(*args):
         heads.append(1)
@@ -56,8 +56,10 @@ def test_a_stopped_sweep_resumes_and_heads_share_their_layer(tmp_path, planted_s
             raise KeyboardInterrupt
         return add_heads(*args)
 
-    monkeypatch.setattr(vlg, "train", lambda jobs, *a: layers.append(len(jobs)) or train(jobs, *a))
-    monkeypatch.setattr(study, "add_heads", stopping)
+    monkeypatch.setattr(
+        labelled, "train", lambda jobs, *a: layers.append(len(jobs)) or train(jobs, *a)
+    )
+    monkeypatch.setattr(bottleneck, "sparse_heads", stopping)
     whole = sweep("whole")
     with pytest.raises(KeyboardInterrupt):
         sweep("stopped")

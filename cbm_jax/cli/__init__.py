@@ -9,6 +9,7 @@ import typer
 
 from cbm_jax.cli import (
     anec,
+    compare,
     concepts,
     demo,
     explain,
@@ -36,6 +37,7 @@ for command in (
     explain.explain,
     anec.anec,
     sweep.sweep,
+    compare.compare,
     theory.theory,
     precompute.annotate,
     precompute.embed,

@@ -6,24 +6,28 @@ from cbm_jax.cli import options as o
 
 
 def demo(
-    out: o.Out = Path("runs/demo"),
+    out: o.Out = None,
     method: o.Method = None,
     changes: o.Changes = None,
     overwrite: o.Overwrite = False,
 ) -> None:
     """Train, test and explain on the built-in sample, offline."""
-    from cbm_jax import load
-    from cbm_jax.pipeline import fill, runs
-    from cbm_jax.report.tables import anec_table, explanation_table
+    from cbm_jax.pipeline import runs
+    from cbm_jax.pipeline.reopening import SAMPLE_STORE, Run
+    from cbm_jax.report.tables import explanation_table, metrics_table
 
-    config = o.configure(None, changes, store=runs.SAMPLE_STORE, out=out, method=method)
+    config = o.configure(None, changes, store=SAMPLE_STORE, out=out, method=method)
+    if out is None:
+        name = "demo" if config.method == "vlg-cbm" else f"demo-{config.method}"
+        config = config.model_copy(update={"out": Path("runs", name)})
     metrics = runs.run(config, overwrite)
-    o.show("1,000 Fashion-MNIST images, with concepts model-labelled by OWL-ViT\n")
-    o.show(anec_table(metrics))
+    run = Run(config.required("out"))
+    how = "concepts model-labelled by OWL-ViT" if run.sources.labels else "a model's concept lists"
+    o.show(f"1,000 Fashion-MNIST images, with {how}\n")
+    o.show(metrics_table(metrics))
 
-    sources = fill.stored_sources(config)
-    test = config.trial(sources).dataset.test
-    (explanation,) = load(config.required("out")).explain(test.features.take(range(1)))
+    rows = run.dataset.test.rows[:1]
+    (explanation,) = run.model.explain(**run.inputs(rows))
     o.show("")
-    o.show(explanation_table(sources.store.rows["id"][test.rows[0]].as_py(), explanation))
+    o.show(explanation_table(run.store.rows["id"][rows[0]].as_py(), explanation))
     o.show(f"\nThe run is in {config.out}")

@@ -17,7 +17,8 @@ ConfigFile = Annotated[
 ]
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
 Images = Annotated[
-    Path | None, typer.Option(help="A folder of class folders, or of splits of them.")
+    str | None,
+    typer.Option(metavar="PATH", help="Class folders, CUB's folder, a CSV of them, or tfds:NAME."),
 ]
 Concepts = Annotated[Path | None, typer.Option(help="Concepts by class (JSON), or a flat list.")]
 Store = Annotated[Path | None, typer.Option(help="The store of precomputed arrays.")]
@@ -39,7 +40,14 @@ Prompts = Annotated[
 Device = Annotated[
     str | None, typer.Option(help="For PyTorch. By default the GPU, if there is one.")
 ]
-Method = Annotated[str | None, typer.Option(help="vlg-cbm (the default) or random.")]
+Method = Annotated[
+    str | None,
+    typer.Option(
+        help="vlg-cbm (the default), cf-cbm, cdm, lf-cbm, labo, lm4cv, supervised, random or probe."
+    ),
+]
+MovedStore = Annotated[Path | None, typer.Option(help="Where the run's store is, if it has moved.")]
+Truth = Annotated[Path | None, typer.Option(help="True concept labels: a CSV, or CUB's folder.")]
 Seed = Annotated[int | None, typer.Option(help="Decides the validation split and the training.")]
 Nec = Annotated[str | None, typer.Option(metavar="N,N,…", help="The targets. [default: 5,10,…,30]")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the results in --out.")]

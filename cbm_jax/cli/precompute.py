@@ -18,20 +18,23 @@ def embed(
     images: o.Images = None,
     store: o.Store = None,
     preset: o.Preset = None,
+    method: o.Method = None,
+    concepts: o.Concepts = None,
     backbone: o.Backbone = None,
     checkpoint: o.Checkpoint = None,
     device: o.Device = None,
     shard: Shard = "0/1",
     changes: o.Changes = None,
 ) -> None:
-    """Store the backbone's features of images and crops.
+    """Store the embeddings that a method needs: of images, crops, patches or concepts.
 
     Crops are cut from detections, so they are embedded only after `cbm annotate`.
     """
     from cbm_jax.pipeline import fill
 
+    data = {"images": images, "concepts": concepts, "store": store, "method": method}
     model = {"preset": preset, "backbone": backbone, "checkpoint": checkpoint, "device": device}
-    config = o.configure(file, changes, images=images, store=store, **model)
+    config = o.configure(file, changes, **data, **model)
     for entry in fill.embed(config, parse_part(shard, "--shard")):
         _report(entry)
 
@@ -53,7 +56,7 @@ def annotate(
 
     model = {"preset": preset, "detector": detector, "prompts": prompts, "device": device}
     config = o.configure(file, changes, images=images, concepts=concepts, store=store, **model)
-    _report(fill.annotate(config, parse_part(shard, "--shard")))
+    _report(fill.Stages(config, parse_part(shard, "--shard")).annotate())
 
 
 def _report(entry: "Entry | None") -> None:

@@ -1,10 +1,12 @@
 """`cbm run`, `cbm train` and `cbm evaluate`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from cbm_jax.cli import options as o
+from cbm_jax.errors import CbmError
 
 
 def run(
@@ -27,13 +29,13 @@ def run(
 ) -> None:
     """From photos to a tested model, skipping what is done."""
     from cbm_jax.pipeline import runs
-    from cbm_jax.report.tables import anec_table
+    from cbm_jax.report.tables import metrics_table
 
     data = {"images": images, "concepts": concepts, "out": out, "store": store}
     models = {"backbone": backbone, "checkpoint": checkpoint, "detector": detector}
     rest = {"preset": preset, "method": method, "prompts": prompts, "device": device}
     config = o.configure(file, changes, **data, **models, **rest, nec=nec, seed=seed)
-    o.show(anec_table(runs.run(config, overwrite)))
+    o.show(metrics_table(runs.run(config, overwrite)))
     o.show(f"The run is in {config.out}")
 
 
@@ -51,22 +53,35 @@ def train(
     from cbm_jax.pipeline import fill, runs
 
     config = o.configure(file, changes, store=store, out=out, method=method, nec=nec, seed=seed)
-    model, _, _ = runs.train(config, fill.stored_sources(config), overwrite)
+    model = runs.train(config, fill.stored_sources(config), overwrite).model
     o.show(f"{model} is in {config.out}. Test it with: cbm evaluate {config.out}")
 
 
 def evaluate(
     run: o.RunFolder,
-    store: o.Store = None,
+    store: o.MovedStore = None,
+    truth: o.Truth = None,
     baselines: Annotated[
         bool, typer.Option(help="Also fit a random CBL and a dense probe.")
     ] = True,
+    shifted: Annotated[
+        Path | None, typer.Option(metavar="STORE", help="Test on this store's images instead.")
+    ] = None,
+    all_rows: Annotated[
+        bool, typer.Option("--all-rows", help="Use every split of --shifted, not just its test.")
+    ] = False,
 ) -> None:
-    """Test a run, and write its metrics and plot.
-
-    Give --store only if the run's store has moved.
-    """
+    """Test a run, and write its metrics and report."""
     from cbm_jax.pipeline import runs
-    from cbm_jax.report.tables import anec_table
+    from cbm_jax.pipeline.reopening import Run
+    from cbm_jax.pipeline.shifted import shifted_test
+    from cbm_jax.report.tables import metrics_table
 
-    o.show(anec_table(runs.evaluate(run, store, baselines)))
+    if shifted is None:
+        if all_rows:
+            raise CbmError("--all-rows goes with --shifted STORE.")
+        o.show(metrics_table(runs.evaluate(Run(run, store, truth), baselines)))
+        return
+    metrics = shifted_test(Run(run), shifted, all_rows)
+    o.show(metrics_table(metrics))
+    o.show(f"On {metrics['images']:,} {'' if all_rows else 'test '}images of {shifted}")

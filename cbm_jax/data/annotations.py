@@ -3,20 +3,24 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, vstack
 
+from cbm_jax.data.attributes import MISSING
 from cbm_jax.data.boxes import Boxes, iou
+from cbm_jax.data.concepts import concept_key
 from cbm_jax.data.entry import Entry
-from cbm_jax.errors import CbmError
+from cbm_jax.errors import CbmError, some, warn
 
 _SAME_OBJECT_IOU = 0.5
 _CROPS_AT_ONCE = 4096
+_VALUES_AT_ONCE = 2**26
 
 
 class ConceptLabels(NamedTuple):
     names: list[str]
     threshold: float
     present: csr_array  # labelled rows × concepts; the labelled rows are the store's first
+    missing: csr_array | None = None  # likewise, where nobody said
 
 
 class Crops(NamedTuple):
@@ -38,6 +42,46 @@ def read_labels(entry: Entry, threshold: float | None = None) -> ConceptLabels:
     names = entry.recipe["concepts"]
     marks = (table["row"].to_numpy(), table["concept"].to_numpy())
     return ConceptLabels(names, threshold, _sparse(*marks, (entry.recipe["rows"], len(names))))
+
+
+def read_true_labels(entry: Entry) -> ConceptLabels:
+    values = entry.array("values")
+    parts = np.array_split(values, -(-values.size // _VALUES_AT_ONCE))
+    present, missing = (
+        vstack([csr_array(part == mark) for part in parts], format="csr") for mark in (1, MISSING)
+    )
+    return ConceptLabels(entry.recipe["concepts"], 0.5, present, missing)
+
+
+class Truth(NamedTuple):
+    """Held labels of a model's concepts, which may have others' labels or lack some."""
+
+    labels: ConceptLabels
+    columns: np.ndarray  # of each of the model's concepts, or -1
+
+    @classmethod
+    def of(cls, labels: ConceptLabels, concepts: list[str]) -> "Truth":
+        """Matches by name. As many columns under wholly other names go by position."""
+        index = {concept_key(name): i for i, name in enumerate(labels.names)}
+        columns = np.array([index.get(concept_key(name), -1) for name in concepts])
+        if (columns < 0).all() and len(concepts) == len(labels.names):
+            warn(
+                f"The labels name none of the concepts, so they are matched by position: "
+                f"{labels.names[0]!r} is taken as {concepts[0]!r}."
+            )
+            columns = np.arange(len(concepts))
+        elif unknown := [name for name, at in zip(concepts, columns, strict=True) if at < 0]:
+            warn(f"There are no labels of {some(unknown, 3)} to compare with.")
+        return cls(labels, columns)
+
+    def values(self, rows: np.ndarray) -> np.ndarray:
+        """Rows × concepts: 1, 0 or `MISSING`."""
+        labelled = rows < self.labels.present.shape[0]
+        values = self.labels.present[rows * labelled].toarray().astype(np.int8)
+        if self.labels.missing is not None:
+            values[self.labels.missing[rows * labelled].toarray()] = MISSING
+        known = labelled[:, None] & (self.columns >= 0)
+        return np.where(known, values[:, self.columns], np.int8(MISSING))
 
 
 def read_crops(entry: Entry, detections: Entry, threshold: float) -> Crops:

@@ -1,7 +1,7 @@
 """What one experiment reads from a store: its entries, and its rows by split."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,17 +14,38 @@ from cbm_jax.data.store import Store
 from cbm_jax.data.table import Table
 from cbm_jax.errors import CbmError, some, warn
 
+_KINDS = {"labels": ("detections", "labels")}
+_HOW_TO_MAKE = {
+    "features": "Run `cbm embed` or `cbm import`",
+    "labels": "Run `cbm annotate`, or give them to `cbm import`",
+    "truth": "Name a CSV or CUB's folder with --set truth=PATH",
+}
+
+
+class MissingEntryError(CbmError):
+    """The store has no entry of a kind that the method needs."""
+
 
 class Sources(NamedTuple):
     store: Store
-    features: Entry
+    features: Entry  # what the model takes: a backbone's features, or else the embeddings
     labels: Entry | None = None  # detections, or imported concept labels
     crops: Entry | None = None
+    embeddings: Entry | None = None  # this and the next two are of one image–text model
+    texts: Entry | None = None
+    patches: Entry | None = None
+    truth: Entry | None = None
 
     def identity(self) -> Record:
         """Names the rows and the entries, wherever the store is."""
-        entries = {"features": self.features, "labels": self.labels, "crops": self.crops}
-        return {"rows": self.store.digest} | {k: e.name if e else None for k, e in entries.items()}
+        entries = {key: value for key, value in self._asdict().items() if key != "store"}
+        return {"rows": self.store.digest} | {k: e.name for k, e in entries.items() if e}
+
+    def entry(self, role: str) -> Entry:
+        """One that the method has said it needs."""
+        if (entry := getattr(self, role)) is None:
+            raise missing(self.store, role)
+        return entry
 
 
 class Wanted(NamedTuple):
@@ -39,23 +60,42 @@ class Wanted(NamedTuple):
         return all(entry.recipe.get(key) == value for key, value in self.recipe.items())
 
 
-ANY = Wanted()
-
-
 def find_sources(
-    store: Store, features: Wanted = ANY, labels: Wanted = ANY, crops: int | None = None
+    store: Store,
+    needs: Collection[str] = ("features",),
+    uses: Collection[str] = (),
+    wanted: Mapping[str, Wanted] = {},
 ) -> Sources:
-    """The store's one wanted entry of each kind. Of crops, `crops` an image or else the most."""
-    found = choose_entry(store, ("features",), features, "use.features")
-    if found is None:
-        raise CbmError(f"{store.path} has no features yet. Run `cbm embed` or `cbm import`.")
-    marked = choose_entry(store, ("detections", "labels"), labels, "use.labels")
-    recipe = {"features": found.name, "detections": marked.name if marked else None}
-    wanted = Wanted(None, recipe if crops is None else recipe | {"per_image": crops})
-    cut = filter(wanted.matches, store.entries("crops"))
-    return Sources(
-        store, found, marked, max(cut, key=lambda e: e.recipe["per_image"], default=None)
-    )
+    """The store's one wanted entry for each role in `needs`, and in `uses` if it has any."""
+    found: dict[str, Entry] = {}
+
+    def choose(role: str, agree: Record) -> None:
+        name, recipe = wanted.get(role, Wanted())
+        kinds = _KINDS.get(role, (role,))
+        if role == "features" and name and name.startswith("embeddings"):
+            kinds = ("embeddings",)
+        if entry := choose_entry(store, kinds, Wanted(name, {**recipe, **agree}), f"use.{role}"):
+            found[role] = entry
+        elif role in needs:
+            raise missing(store, role)
+
+    for role in ("features", "labels", "embeddings", "truth", "texts", "patches"):
+        if role in needs or role in uses:
+            model = found["embeddings"].recipe if role in ("texts", "patches") else {}
+            choose(role, {key: model[key] for key in ("model", "files") if key in model})
+    features = found.pop("features", None) or found["embeddings"]
+    if "crops" in uses and "labels" in found:
+        recipe = {"features": features.name, "detections": found["labels"].name}
+        asked = Wanted(None, {**recipe, **wanted.get("crops", Wanted()).recipe})
+        if cut := list(filter(asked.matches, store.entries("crops"))):
+            found["crops"] = max(cut, key=lambda entry: entry.recipe["per_image"])
+    return Sources(store, features, **found)
+
+
+def missing(store: Store, role: str) -> MissingEntryError:
+    what = {"labels": "concept labels", "truth": "true concept labels"}.get(role, role)
+    how = _HOW_TO_MAKE.get(role, "Run `cbm embed` with this --method and --concepts")
+    return MissingEntryError(f"{store.path} has no {what} yet. {how}.")
 
 
 def choose_entry(store: Store, kinds: tuple[str, ...], wanted: Wanted, key: str) -> Entry | None:
@@ -78,6 +118,11 @@ class Split(NamedTuple):
     features: Table
     y: np.ndarray  # indices into the store's classes
 
+    @classmethod
+    def of(cls, sources: Sources, rows: np.ndarray) -> "Split":
+        features = Table.of(sources.features.array("features"), "features")
+        return cls(rows, features.take(rows), sources.store.labels[rows])
+
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
@@ -90,15 +135,15 @@ class Dataset:
 
     @cached_property
     def train(self) -> Split:
-        rows = np.setdiff1d(self._readable("train"), self.val.rows)
+        rows = np.setdiff1d(self.readable("train"), self.val.rows)
         classes = self.sources.store.classes
         if absent := sorted(set(range(len(classes))) - set(self.sources.store.labels[rows])):
             raise CbmError(f"No training image of {some(classes[i] for i in absent)} is readable.")
-        return self._split(rows)
+        return Split.of(self.sources, rows)
 
     @cached_property
     def val(self) -> Split:
-        rows = self._readable(
+        rows = self.readable(
             "val" if self.sources.store.sizes["val"] and not self.fold else "train"
         )
         labels = self.sources.store.labels[rows]
@@ -108,13 +153,13 @@ class Dataset:
             rows = rows[stratified_holdout(labels, self.validation_share, self.seed)]
         if not len(rows):
             raise CbmError("No image is left for validation. Each class needs at least two.")
-        return self._split(rows)
+        return Split.of(self.sources, rows)
 
     @cached_property
     def test(self) -> Split:
-        if not len(rows := self._readable("test")):
+        if not len(rows := self.readable("test")):
             raise CbmError(f"No test image in {self.sources.store.path} is readable.")
-        return self._split(rows)
+        return Split.of(self.sources, rows)
 
     @cached_property
     def _is_readable(self) -> np.ndarray:
@@ -124,10 +169,6 @@ class Dataset:
             warn(f"Left out, as they could not be decoded: {some(ids)}.")
         return readable
 
-    def _readable(self, split: str) -> np.ndarray:
+    def readable(self, split: str) -> np.ndarray:
         rows = np.array(self.sources.store.split(split), int)
         return rows[self._is_readable[rows]]
-
-    def _split(self, rows: np.ndarray) -> Split:
-        features = Table.of(self.sources.features.array("features"), "features")
-        return Split(rows, features.take(rows), self.sources.store.labels[rows])

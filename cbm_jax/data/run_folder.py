@@ -15,8 +15,13 @@ from cbm_jax.errors import CbmError
 FORMAT_VERSION = 1
 METRICS = "metrics.json"
 PLOT = "anec.png"
+SPARSITY_PLOT = "sparsity.png"
 CONCEPT_SCORES = "concepts.csv"
-_KEYS = ("checkpoint", "config", "store", "sources", "backbone", "training", "model")
+SHIFTED = "shifted.json"
+AUDIT = "audit.json"
+REPORT = "report.html"
+_DERIVED = (METRICS, PLOT, SPARSITY_PLOT, CONCEPT_SCORES, SHIFTED, AUDIT, REPORT)
+_KEYS = ("checkpoint", "config", "store", "sources", "backbone", "patches", "training", "model")
 _CHECKPOINT = re.compile(r"checkpoint-[0-9a-f]{8}(\.orbax-checkpoint-tmp.*)?")
 
 
@@ -59,7 +64,7 @@ def write_run(path: Path, record: Record, arrays: dict[str, Any]) -> None:
     ocp.save(path.resolve() / name, arrays)
     if not devices.is_main_host():
         return
-    for derived in (METRICS, PLOT, CONCEPT_SCORES):
+    for derived in _DERIVED:
         (path / derived).unlink(missing_ok=True)
     header = {"format": "cbm-jax run", "version": FORMAT_VERSION, "checkpoint": name}
     write_json(path / "run.json", header | record)

@@ -1,17 +1,28 @@
-"""What a method takes and gives, and the sparse heads that follow every one."""
+"""What a method takes and gives."""
 
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol
 
 from pydantic import BeforeValidator, Field, PositiveInt
 
 from cbm_jax.data.dataset import Dataset
 from cbm_jax.data.entry import Record
 from cbm_jax.methods.settings import Settings
-from cbm_jax.models.concept_layer import ConceptLayer
-from cbm_jax.models.fitted import ConceptModel
+from cbm_jax.models.saved import Model
 from cbm_jax.solver.inputs import nec_targets
-from cbm_jax.solver.nec import NEC_TARGETS, fit_at_nec, fit_below
+from cbm_jax.solver.nec import NEC_TARGETS
+
+
+class TrainSettings(Settings):
+    """A method's own settings. `docs/config.md` describes each."""
+
+    uses: ClassVar[tuple[str, ...]] = ()
+    """Roles in `Sources` that the method takes if the store has them."""
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        """And those that it cannot do without."""
+        return ("features",)
 
 
 class HeadSettings(Settings):
@@ -33,28 +44,21 @@ class Trial(NamedTuple):
     dataset: Dataset
     settings: Any
     seed: int
+    nec: Sequence[int] = NEC_TARGETS
 
 
-class Bottleneck(NamedTuple):
-    layer: ConceptLayer
-    concepts: list[str]
-    training: Record  # what `run.json` says of how it went
+class Draft(Protocol):
+    """A trained method, before any sparse heads. Several sets of heads can share one."""
+
+    @property
+    def training(self) -> Record:
+        """What `run.json` says of how it went."""
+
+    def finish(self, dataset: Dataset, head: HeadSettings) -> Model: ...
 
 
 class Method(NamedTuple):
     """`fit` takes several trials at once, and whether to `vmap` them, so that sweeps can batch."""
 
-    settings: type[Settings]
-    fit: Callable[[Sequence[Trial], bool | None], list[Bottleneck]]
-    needs_labels: bool
-
-
-def add_heads(bottleneck: Bottleneck, dataset: Dataset, settings: HeadSettings) -> ConceptModel:
-    """Standardise the training images' concept logits, and fit a head at each NEC."""
-    logits = dataset.train.features.then(bottleneck.layer.as_step())
-    scores, y = logits.then(logits.moments.standardizer()), dataset.train.y
-    options = settings.model_dump(exclude={"nec"})
-    heads = fit_at_nec(scores, y, settings.nec, **options)
-    heads = heads or fit_below(scores, y, settings.nec[0], **options)
-    classes = dataset.sources.store.classes
-    return ConceptModel(bottleneck.layer, logits.moments, heads, bottleneck.concepts, classes)
+    settings: type[TrainSettings]
+    fit: Callable[[Sequence[Trial], bool | None], Sequence[Draft]]

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt, SerializeAsAny, ValidationInfo, fiel
 from cbm_jax.data.dataset import Dataset, Sources
 from cbm_jax.errors import some
 from cbm_jax.methods import METHODS
-from cbm_jax.methods.base import HeadSettings, Trial
+from cbm_jax.methods.base import HeadSettings, TrainSettings, Trial
 from cbm_jax.methods.settings import Settings
 
 
@@ -15,7 +15,7 @@ class Experiment(Settings):
     method: str = "vlg-cbm"
     seed: NonNegativeInt = 0
     validation_share: float = Field(default=0.1, gt=0, lt=1)
-    train: SerializeAsAny[Settings] = Field(default={}, validate_default=True)
+    train: SerializeAsAny[TrainSettings] = Field(default={}, validate_default=True)
     head: HeadSettings = HeadSettings()
 
     @field_validator("method")
@@ -27,9 +27,9 @@ class Experiment(Settings):
 
     @field_validator("train", mode="before")
     @classmethod
-    def _settings_of_method(cls, train: Any, info: ValidationInfo) -> Settings:
+    def _settings_of_method(cls, train: Any, info: ValidationInfo) -> TrainSettings:
         if "method" not in info.data:  # that has its own error
-            return Settings()
+            return TrainSettings()
         return METHODS[info.data["method"]].settings.model_validate(train)
 
     def experiment(self) -> dict[str, Any]:
@@ -37,6 +37,5 @@ class Experiment(Settings):
         return self.model_dump(mode="json", include=set(Experiment.model_fields))
 
     def trial(self, sources: Sources, fold: tuple[int, int] | None = None) -> Trial:
-        return Trial(
-            Dataset(sources, self.seed, self.validation_share, fold), self.train, self.seed
-        )
+        dataset = Dataset(sources, self.seed, self.validation_share, fold)
+        return Trial(dataset, self.train, self.seed, self.head.nec)

@@ -1,24 +1,60 @@
-"""A dense linear probe on the backbone's features: the accuracy without a bottleneck."""
+"""Linear probes on the backbone's features: the accuracy without a bottleneck."""
+
+from collections.abc import Sequence
+
+import numpy as np
 
 from cbm_jax.data.dataset import Dataset
 from cbm_jax.data.entry import Record
+from cbm_jax.data.table import Table
 from cbm_jax.errors import ConvergenceWarning, warn
+from cbm_jax.methods.base import TrainSettings, Trial
+from cbm_jax.methods.bottleneck import Bottleneck
 from cbm_jax.metrics.anec import accuracies
+from cbm_jax.models.concept_layer import ConceptLayer
+from cbm_jax.models.explanation import Linear
+from cbm_jax.solver.head import Head
 from cbm_jax.solver.ridge import ridge_path
 
 _LAMBDAS = (1.0, 0.3, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4)
 _PATIENCE = 2
 
 
-def dense_probe(dataset: Dataset) -> Record:
-    """Test accuracy of L2-penalised logistic regression, with λ chosen on validation accuracy."""
-    standardize = dataset.train.features.moments.standardizer()
-    train, val, test = (
-        s.features.then(standardize) for s in (dataset.train, dataset.val, dataset.test)
+class ProbeSettings(TrainSettings):
+    """It has none."""
+
+
+def fit(trials: Sequence[Trial], vmap: bool | None = None) -> list[Bottleneck]:
+    """The features stand for concepts, so the sparse heads pick among them."""
+    return [_probe(trial.dataset) for trial in trials]
+
+
+def _probe(dataset: Dataset) -> Bottleneck:
+    features = dataset.train.features
+    head, (mean, std) = best_probe(dataset, features, dataset.val.features), features.moments
+    weight = np.divide(head.weight, std, out=np.zeros_like(head.weight), where=std > 0)
+    return Bottleneck(
+        ConceptLayer(scale=np.ones(features.width, np.float32)),
+        [f"feature {i}" for i in range(features.width)],
+        {"dense": head.evidence()},
+        dense=Linear(weight, head.bias - weight @ mean),
     )
+
+
+def dense_probe(dataset: Dataset) -> Record:
+    """Its test accuracy, and its λ."""
+    train = dataset.train.features
+    head = best_probe(dataset, train, dataset.val.features)
+    test = dataset.test.features.then(train.moments.standardizer())
+    return {"accuracy": accuracies({0: head}, test, dataset.test.y)[0], "lam": head.lam}
+
+
+def best_probe(dataset: Dataset, train: Table, val: Table) -> Head:
+    """L2-penalised logistic regression on standardised columns, with λ by validation accuracy."""
+    standardize = train.moments.standardizer()
     best_score, worse = -1.0, 0
-    for head in ridge_path(train, dataset.train.y, _LAMBDAS):
-        score = accuracies({0: head}, val, dataset.val.y)[0]
+    for head in ridge_path(train.then(standardize), dataset.train.y, _LAMBDAS):
+        score = accuracies({0: head}, val.then(standardize), dataset.val.y)[0]
         worse = worse + 1 if score < best_score else 0
         if score > best_score:
             best, best_score = head, score
@@ -26,4 +62,4 @@ def dense_probe(dataset: Dataset) -> Record:
             break
     if not best.converged:
         warn(f"The probe stopped at kkt {best.kkt:.2g}, so it may be too low.", ConvergenceWarning)
-    return {"accuracy": accuracies({0: best}, test, dataset.test.y)[0], "lam": best.lam}
+    return best

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic import PositiveInt
 
-from cbm_jax.methods.base import Bottleneck, Trial
-from cbm_jax.methods.settings import Settings
+from cbm_jax.methods.base import TrainSettings, Trial
+from cbm_jax.methods.bottleneck import Bottleneck
 from cbm_jax.models.concept_layer import ConceptLayer
 
 
-class RandomSettings(Settings):
-    width: PositiveInt | None = None  # by default the store's number of concepts, or of features
+class RandomSettings(TrainSettings):
+    width: PositiveInt | None = None
 
 
 def fit(trials: Sequence[Trial], vmap: bool | None = None) -> list[Bottleneck]:
@@ -19,11 +19,10 @@ def fit(trials: Sequence[Trial], vmap: bool | None = None) -> list[Bottleneck]:
 
 
 def _draw(trial: Trial) -> Bottleneck:
-    features, labels = trial.dataset.train.features.width, trial.dataset.sources.labels
-    width = trial.settings.width or (len(labels.recipe["concepts"]) if labels else features)
+    """By default it is as wide as the store's longest list of concepts, or else as the features."""
+    features = trial.dataset.train.features.width
+    lists = trial.dataset.sources.store.entries("detections", "labels", "texts", "truth")
+    longest = max((len(entry.recipe["concepts"]) for entry in lists), default=0)
+    width = trial.settings.width or longest or features
     draws = np.random.default_rng(trial.seed).standard_normal((features, width), np.float32)
-    layer = ConceptLayer(
-        scale=np.ones(features, np.float32),
-        layers=[{"weight": np.ascontiguousarray(draws.T), "bias": np.zeros(width, np.float32)}],
-    )
-    return Bottleneck(layer, [f"random {i}" for i in range(width)], {})
+    return Bottleneck(ConceptLayer.linear(draws.T), [f"random {i}" for i in range(width)])

@@ -18,14 +18,16 @@ class Ranking(NamedTuple):
     average_precision: np.ndarray
 
 
-def rank_concepts(scores: Table, present: csr_array) -> Ranking:
+def rank_concepts(scores: Table, present: csr_array, missing: csr_array | None = None) -> Ranking:
     """Holds only a band of the score matrix's columns at a time."""
     band = max(1, _ELEMENTS_AT_ONCE // len(scores))
     results: list[tuple[int, float, float]] = []
     for start in range(0, scores.width, band):
         columns = slice(start, start + band)
         values = np.concatenate([rows[:, columns].copy() for _, rows in scores.batches()])
-        results += map(_rank, values.T, present[:, columns].toarray().T)
+        truth = present[:, columns].toarray()
+        known = np.ones_like(truth) if missing is None else ~missing[:, columns].toarray()
+        results += (_rank(v[k], t[k]) for v, t, k in zip(values.T, truth.T, known.T, strict=True))
     return Ranking(*map(np.array, zip(*results, strict=True)))
 
 
@@ -40,3 +42,8 @@ def _rank(score: np.ndarray, truth: np.ndarray) -> tuple[int, float, float]:
     area = np.trapezoid(np.append(0, hits), np.append(0, seen - hits))
     precision = np.diff(hits, prepend=0) @ (hits / seen) / positives
     return positives, area / (positives * negatives) if negatives else np.nan, precision
+
+
+def listed(values: np.ndarray) -> list[float | None]:
+    """For JSON, which has no NaN."""
+    return [value if np.isfinite(value) else None for value in values.tolist()]

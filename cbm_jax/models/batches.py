@@ -18,6 +18,13 @@ class Examples(NamedTuple):
     read: Callable[[np.ndarray], Any]
 
 
+Epochs = Callable[[int], Examples]
+
+
+def shuffled(rows: np.ndarray, read: Callable[[np.ndarray], Any], seed: int) -> Epochs:
+    return lambda epoch: Examples(np.random.default_rng([seed, epoch]).permutation(rows), read)
+
+
 class Segment(NamedTuple):
     """Arrays of batches × examples × …, with each batch sharded over the devices."""
 

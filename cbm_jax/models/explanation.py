@@ -1,13 +1,25 @@
 """Why a model chose a class."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import softmax
 
-from cbm_jax.solver.head import Head
+from cbm_jax.errors import CbmError
+
+
+class Linear(NamedTuple):
+    weight: np.ndarray  # classes × concepts
+    bias: np.ndarray
+
+    def __call__(self, scores: np.ndarray) -> np.ndarray:
+        return scores @ self.weight.T + self.bias
+
+
+class Names(NamedTuple):
+    concepts: list[str]
+    classes: list[Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,23 +52,42 @@ class Explanation:
     bias: float
 
 
+@dataclass(frozen=True, kw_only=True)
+class GatedExplanation(Explanation):
+    """A reason's `score` is its similarity times its gate, pooled over patches and draws.
+
+    Attributes:
+        level: the one that decided, `"high"` (the whole image) or `"low"` (its patches).
+        uncertainty: the share of the draws that chose another class.
+        active: the whole-image concepts whose gates are open, the most similar first. Those less
+            similar than in the average training image begin with "NOT".
+        patches: likewise the attributes of each patch, row by row.
+    """
+
+    level: str
+    uncertainty: float
+    active: tuple[str, ...]
+    patches: tuple[tuple[str, ...], ...]
+
+
 def explain_scores(
-    scores: np.ndarray, head: Head, concepts: Sequence[str], top: int
+    scores: np.ndarray, logits: np.ndarray, head: Linear, names: Names, top: int
 ) -> Explanation:
     """The reasons are the `top` contributions by size, for the class or against it."""
-    logits = head.weight @ scores + head.bias
+    if top < 0:
+        raise CbmError(f"top must be at least 0, but is {top}.")
     best = int(logits.argmax())
     weight = head.weight[best]
     used = np.flatnonzero(weight)
     contributions = weight.astype(float) * scores
     ranked = used[np.argsort(-abs(contributions[used]), kind="stable")]
     return Explanation(
-        label=head.classes[best].item(),
+        label=names.classes[best],
         probability=float(softmax(logits)[best]),
         logit=float(logits[best]),
         reasons=tuple(
             Reason(
-                concept=concepts[i],
+                concept=names.concepts[i],
                 score=float(scores[i]),
                 weight=float(weight[i]),
                 contribution=float(contributions[i]),

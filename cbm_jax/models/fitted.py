@@ -1,27 +1,72 @@
-"""A fitted concept bottleneck model: predict, explain, save and load."""
+"""A fitted concept layer with its sparse heads."""
 
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
-from cbm_jax.data import run_folder
-from cbm_jax.data.entry import Record
-from cbm_jax.data.files import reading_saved
 from cbm_jax.data.table import Moments, Table
 from cbm_jax.errors import CbmError, some
-from cbm_jax.metrics.anec import accuracies, default_nec
+from cbm_jax.metrics.anec import default_nec
 from cbm_jax.models.concept_layer import ConceptLayer
-from cbm_jax.models.explanation import Explanation, explain_scores
+from cbm_jax.models.explanation import Explanation, Linear, Names, explain_scores
+from cbm_jax.models.naming import positions
 from cbm_jax.solver.head import Head
+
+Nec = int | Literal["dense"] | None
+Values = Mapping[str, bool | float] | None
+
+
+class Switches(NamedTuple):
+    """The score that each concept gets when it is switched on, and off."""
+
+    on: np.ndarray
+    off: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Parts:
+    """All that a `ConceptModel` is made of, for the rest of the library."""
+
+    layer: ConceptLayer
+    moments: Moments  # of the layer's outputs on the training images
+    switches: Switches
+    heads: dict[int, Head]
+    dense: Linear | None = None
+
+    def scores(self, features: Any) -> Table:
+        table = Table.of(features, "features")
+        if table.width != self.layer.features:
+            raise CbmError(
+                f"features has {table.width} columns, and the model takes {self.layer.features}. "
+                "Use the backbone that it was trained on."
+            )
+        return table.then(self.layer.as_step()).then(self.moments.standardizer())
+
+    def head(self, nec: Nec = None) -> Linear:
+        if nec == "dense" and self.dense is not None:
+            return self.dense
+        if nec == "dense" or (nec is not None and nec not in self.heads):
+            held = [*self.heads, *(["dense"] if self.dense else [])]
+            raise CbmError(f"The model has no head at NEC {nec}, only at {some(held, 20)}.")
+        head = self.heads[default_nec(self.heads) if nec is None else nec]
+        return Linear(head.weight, head.bias)
 
 
 class ConceptModel:
     """A concept layer and a sparse head for each NEC. Get one from `cbm_jax.load`.
 
     Every method takes a matrix of backbone features, with a row for each image, and uses the head
-    at NEC 5 unless told otherwise (or the nearest, in a run that has none at 5).
+    at NEC 5 unless told otherwise (or the nearest, in a run that has none at 5). Runs of `labo`
+    and `probe` also have the head `nec="dense"`.
+
+    `values` intervenes. It maps concepts to `True` (on), `False` (off) or a score, which then
+    stand for the concept layer's in every row.
 
     Attributes:
         concepts: the names of the concept layer's outputs.
@@ -29,95 +74,59 @@ class ConceptModel:
         heads: by NEC. They take `concept_scores`.
     """
 
-    def __init__(
-        self,
-        layer: ConceptLayer,
-        moments: Moments,
-        heads: dict[int, Head],
-        concepts: list[str],
-        classes: list[Any],
-    ) -> None:
-        self._layer = layer
-        self._moments = moments
-        self.concepts = concepts
-        self.classes = classes
-        self.heads = {nec: replace(head, classes=np.array(classes)) for nec, head in heads.items()}
+    def __init__(self, parts: Parts, names: Names) -> None:
+        self._parts = parts
+        self.concepts, self.classes = names
+        labels = np.array(self.classes)
+        self.heads = {nec: replace(head, classes=labels) for nec, head in parts.heads.items()}
 
     def __repr__(self) -> str:
         sizes = f"{len(self.concepts)} concepts, {len(self.classes)} classes"
         return f"ConceptModel({sizes}, NEC {list(self.heads)})"
 
-    def concept_scores(self, features: Any) -> np.ndarray:
+    def concept_scores(self, features: Any, *, values: Values = None) -> np.ndarray:
         """Concept logits, standardised by the training images' mean and deviation."""
-        table = _scores(self, features)
-        table.require_finite()
-        return table.to_array()
+        return self._scores(features, values).to_array()
 
-    def logits(self, features: Any, nec: int | None = None) -> np.ndarray:
-        return self._head(nec).logits(_scores(self, features))
+    def logits(self, features: Any, nec: Nec = None, *, values: Values = None) -> np.ndarray:
+        head, batches = self._parts.head(nec), self._scores(features, values).batches()
+        return np.concatenate([head(rows) for _, rows in batches])
 
-    def predict(self, features: Any, nec: int | None = None) -> np.ndarray:
-        return self._head(nec).predict(_scores(self, features))
+    def predict(self, features: Any, nec: Nec = None, *, values: Values = None) -> np.ndarray:
+        head, batches = self._parts.head(nec), self._scores(features, values).batches()
+        return np.array(self.classes)[np.concatenate([head(rows).argmax(1) for _, rows in batches])]
 
-    def explain(self, features: Any, nec: int | None = None, top: int = 5) -> list[Explanation]:
+    def explain(
+        self, features: Any, nec: Nec = None, top: int = 5, *, values: Values = None
+    ) -> list[Explanation]:
         """For each row, the predicted class and its `top` concepts."""
-        if top < 0:
-            raise CbmError(f"top must be at least 0, but is {top}.")
-        head, scores = self._head(nec), self.concept_scores(features)
-        return [explain_scores(row, head, self.concepts, top) for row in scores]
+        head, names = self._parts.head(nec), Names(self.concepts, self.classes)
+        return [
+            explain_scores(scores, logits, head, names, top)
+            for _, rows in self._scores(features, values).batches()
+            for scores, logits in zip(rows, head(rows), strict=True)
+        ]
 
-    def _head(self, nec: int | None) -> Head:
-        if nec is not None and nec not in self.heads:
-            raise CbmError(f"The model has no head at NEC {nec}, only at {some(self.heads, 20)}.")
-        return self.heads[default_nec(self.heads) if nec is None else nec]
-
-
-def _scores(model: ConceptModel, features: Any) -> Table:
-    table = Table.of(features, "features")
-    if table.width != model._layer.features:
-        raise CbmError(
-            f"features has {table.width} columns, and the model takes {model._layer.features}. "
-            "Use the backbone that it was trained on."
-        )
-    return table.then(model._layer.as_step()).then(model._moments.standardizer())
-
-
-def model_accuracies(model: ConceptModel, features: Table, y: np.ndarray) -> dict[int, float]:
-    """By NEC. `y` holds indices into the classes, as two classes may share a name."""
-    indices = np.arange(len(model.classes))
-    heads = {nec: replace(head, classes=indices) for nec, head in model.heads.items()}
-    return accuracies(heads, _scores(model, features), y)
+    def _scores(self, features: Any, values: Values) -> Table:
+        table = self._parts.scores(features)
+        table.require_finite()
+        if not values:
+            return table
+        given = np.full(len(self.concepts), np.nan, np.float32)
+        for name, value in values.items():
+            at = positions(name, self.concepts)
+            if isinstance(value, bool | np.bool_):
+                given[at] = (self._parts.switches.on if value else self._parts.switches.off)[at]
+            elif isinstance(value, numbers.Real) and np.isfinite(value):
+                given[at] = value
+            else:
+                raise CbmError(f"{name!r} is set to {value!r}. Give True, False or a finite score.")
+        return table.then(Partial(_set_scores, given))
 
 
-def save(model: ConceptModel, path: Path, record: Record) -> None:
-    """Write a run. `record` holds whatever else `run.json` is to say."""
-    heads = {str(nec): head for nec, head in model.heads.items()}
-    description = {
-        "concepts": model.concepts,
-        "classes": model.classes,
-        "heads": {nec: h.evidence() | {"variant": h.variant} for nec, h in heads.items()},
-    }
-    arrays = {
-        "layer": model._layer.arrays(),
-        "moments": model._moments._asdict(),
-        "heads": {nec: {"weight": h.weight, "bias": h.bias} for nec, h in heads.items()},
-    }
-    run_folder.write_run(path, record | {"model": description}, arrays)
+def _set_scores(given: jax.Array, scores: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isnan(given), scores, given)
 
 
-def load(run: str | Path) -> ConceptModel:
-    """The model in a run's folder. Needs neither the store nor PyTorch."""
-    path = Path(run)
-    record = run_folder.read_record(path)
-    with reading_saved(path / "run.json"):
-        model, arrays = record["model"], run_folder.read_arrays(path, record)
-        heads = {
-            int(nec): Head(
-                **arrays["heads"][nec],
-                **facts | {"variant": tuple(facts["variant"])},
-                classes=np.array(model["classes"]),
-            )
-            for nec, facts in model["heads"].items()
-        }
-        layer, moments = ConceptLayer(**arrays["layer"]), Moments(**arrays["moments"])
-        return ConceptModel(layer, moments, heads, model["concepts"], model["classes"])
+def parts_of(model: ConceptModel) -> Parts:
+    return model._parts

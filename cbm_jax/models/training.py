@@ -15,14 +15,27 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from cbm_jax import devices, progress
+from cbm_jax.data.entry import Record
 from cbm_jax.errors import CbmError
-from cbm_jax.models.batches import Examples, Segment, row_shapes, segments
+from cbm_jax.metrics.ranking import listed
+from cbm_jax.models.batches import Epochs, Examples, Segment, row_shapes, segments
 
-Loss = Callable[[Any, Any, Any], Float[Array, " examples"]]
-"""Each example's loss, from the model, a batch and the job's constants."""
+Loss = Callable[[Any, Any, Float[Array, " examples"], Any, Array | None], Float[Array, ""]]
+"""The weighted sum of the examples' losses.
+
+It takes the model, a batch, the weights (zero for padding), the job's constants, and the number of
+the step, which is `None` on validation.
+"""
 
 _VALIDATION_BATCH = 1024
 _TIMED_BATCHES = 32
+
+
+class Tuning(NamedTuple):
+    """Of one parameter: a factor on the learning rate, and AdamW's decoupled decay."""
+
+    rate: float = 1.0
+    decay: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -32,18 +45,29 @@ class Job:
     model: nnx.Module
     loss: Loss
     constants: Any
-    epoch: Callable[[int], Examples]
+    epoch: Epochs
     validation: Examples
     epochs: int
     batch_size: int
     learning_rate: float
-    weight_decay: float
+    weight_decay: float = 0.0
+    tuning: Callable[[str], Tuning] | None = None  # from a parameter's path
+    patience: int | None = None  # stop this many epochs after the best
+
+
+def epochs_for(steps: int, examples: int, batch_size: int, least: int, most: int) -> int:
+    """As many as make about `steps` steps, so that one default suits small and large data."""
+    return int(np.clip(-(-steps // -(-examples // batch_size)), least, most))
 
 
 class Trained(NamedTuple):
     model: Any
     best_epoch: int  # counted from 1
     validation_loss: list[float]
+
+    def record(self) -> Record:
+        curve = listed(np.array(self.validation_loss))
+        return {"best_epoch": self.best_epoch, "validation_loss": curve}
 
 
 class _Program(NamedTuple):
@@ -59,6 +83,7 @@ class _Fixed(NamedTuple):
     constants: Any
     learning_rate: Any
     weight_decay: Any
+    tuning: Any
 
 
 def train(jobs: Sequence[Job], label: str, vmap: bool | None = None) -> list[Trained]:
@@ -70,7 +95,8 @@ def train(jobs: Sequence[Job], label: str, vmap: bool | None = None) -> list[Tra
     with progress.track(label, sum(job.epochs for job in jobs)) as advance:
         for group in groups.values():
             alike = [jobs[i] for i in group]
-            together = len(group) > 1 and (_vmap_is_faster(alike) if vmap is None else vmap)
+            may_share = len(group) > 1 and not any(job.patience for job in alike)
+            together = may_share and (_vmap_is_faster(alike) if vmap is None else vmap)
             teams = [alike] if together else [[job] for job in alike]
             results = [result for team in teams for result in _train_together(team, advance)]
             trained.update(zip(group, results, strict=True))
@@ -91,6 +117,10 @@ def _train_together(jobs: list[Job], advance: progress.Advance) -> list[Trained]
         best, loss = _keep_better(program, best, state[0], sums)
         history.append(loss)
         advance(len(jobs))
+        patience = jobs[0].patience
+        if patience and np.argmin(jax.device_get(history)) <= epoch - patience:
+            advance(jobs[0].epochs - epoch - 1)
+            break
 
     losses = np.array(jax.device_get(history)).reshape(-1, len(jobs)) / len(validation[0].order)
     if not np.isfinite(losses).any(axis=0).all():
@@ -114,10 +144,16 @@ def _start(jobs: list[Job]) -> tuple[_Program, _Fixed, Any]:
         rates = np.float32(job.learning_rate), np.float32(job.weight_decay)
         shapes = jax.eval_shape(_optimizer(*rates).init, params)
         adam = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), shapes)
-        trees.append((_Fixed(buffers, job.constants, *rates), (params, adam)))
+        tuning = job.tuning and jax.tree.map_with_path(partial(_tuning_at, job), params)
+        trees.append((_Fixed(buffers, job.constants, *rates, tuning), (params, adam)))
     tree = trees[0] if len(jobs) == 1 else jax.tree.map(lambda *a: np.stack(a), *trees)
     fixed, state = devices.replicate(tree)
     return _Program(graph, jobs[0].loss, len(jobs) > 1), fixed, state
+
+
+def _tuning_at(job: Job, path: Any, _: Any) -> np.ndarray:
+    assert job.tuning
+    return np.array(job.tuning(jax.tree_util.keystr(path, simple=True, separator=".")), np.float32)
 
 
 def _optimizer(learning_rate: Any, weight_decay: Any) -> optax.GradientTransformation:
@@ -126,10 +162,15 @@ def _optimizer(learning_rate: Any, weight_decay: Any) -> optax.GradientTransform
 
 
 def _batch_loss(
-    program: _Program, fixed: _Fixed, params: Any, examples: Any, weights: Array
+    program: _Program,
+    fixed: _Fixed,
+    params: Any,
+    examples: Any,
+    weights: Array,
+    step: Array | None = None,
 ) -> Array:
     model = nnx.merge(program.graph, params, fixed.buffers)
-    return (weights * program.loss(model, examples, fixed.constants)).sum()
+    return program.loss(model, examples, weights, fixed.constants, step)
 
 
 def _for_each_job(program: _Program, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -141,15 +182,26 @@ def _train_segment(program: _Program, fixed: _Fixed, state: Any, segment: Segmen
     def run(fixed: _Fixed, state: Any, batches: Any) -> Any:
         optimizer = _optimizer(fixed.learning_rate, fixed.weight_decay)
 
+        def tuned(update: Array, param: Array, tuning: Array) -> Array:
+            rate, decay = tuning
+            return rate * (update - fixed.learning_rate * decay * param)
+
         def step(i: Array, state: Any) -> Any:
             params, adam = state
             examples, weights = jax.tree.map(lambda a: a[i], batches)
             gradient = jax.grad(_batch_loss, 2)(
-                program, fixed, params, examples, weights / weights.sum()
+                program,
+                fixed,
+                params,
+                examples,
+                weights / weights.sum(),
+                optax.tree.get(adam, "count"),
             )
             # Else XLA may update a weight while the gradient still reads it, and so copies it.
             gradient, params = jax.lax.optimization_barrier((gradient, params))
             updates, adam = optimizer.update(gradient, adam, params)
+            if fixed.tuning is not None:
+                updates = jax.tree.map(tuned, updates, params, fixed.tuning)
             return optax.apply_updates(params, updates), adam
 
         return jax.lax.fori_loop(0, segment.batches, step, state)
@@ -179,7 +231,7 @@ def _shape(job: Job) -> Any:
     examples = job.epoch(0)
     arrays = [np.shape(leaf) for leaf in jax.tree.leaves((state, job.constants))]
     sizes = (job.epochs, job.batch_size, len(examples.order), len(job.validation.order))
-    return graph, job.loss, sizes, str((arrays, row_shapes(examples)))
+    return graph, job.loss, job.tuning is None, sizes, str((arrays, row_shapes(examples)))
 
 
 def _vmap_is_faster(jobs: list[Job]) -> bool:

@@ -6,17 +6,29 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Discriminator, Field, NonNegativeInt, PositiveInt, Tag, field_validator
+from pydantic import (
+    BeforeValidator,
+    Discriminator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    Tag,
+    field_validator,
+)
 
+from cbm_jax.data import tfds
 from cbm_jax.data.download import fetch
 from cbm_jax.data.files import read_text
 from cbm_jax.errors import CbmError
 from cbm_jax.methods.experiment import Experiment
 from cbm_jax.methods.settings import Settings, dotted, validated, with_changes
-from cbm_jax.precompute.specs import PRESETS, BackboneSpec, Prompts
+from cbm_jax.precompute.specs import PRESETS, BackboneSpec, PatchMode, Prompts
 
-_PATH_KEYS = ("images", "concepts", "class_names", "store", "out", "embed.checkpoint")
-_MODEL_KEYS = ("embed.backbone", "annotate.detector")
+_PATH_KEYS = (
+    *("images", "concepts", "class_names", "class_attributes", "truth", "store", "out"),
+    *("embed.checkpoint", "encode.checkpoint"),
+)
+_MODEL_KEYS = ("embed.backbone", "annotate.detector", "encode.model")
 
 
 class PinnedFile(Settings):
@@ -46,11 +58,23 @@ class AnnotateSettings(Settings):
     batch_size: PositiveInt | None = None
 
 
+class EncodeSettings(Settings):
+    model: str | None = None
+    checkpoint: Path | None = None
+    grid: int = Field(default=3, ge=1, le=16)
+    mode: PatchMode = "crops"
+    template: str = Field(default="{}", pattern=r"\{\}")
+
+
 class UseSettings(Settings):
     """Entries by name, where a store has several."""
 
     features: str | None = None
     labels: str | None = None
+    embeddings: str | None = None
+    texts: str | None = None
+    patches: str | None = None
+    truth: str | None = None
 
 
 class SweepSettings(Settings):
@@ -64,12 +88,27 @@ class SweepSettings(Settings):
         return dotted(grid) if isinstance(grid, Mapping) else grid
 
 
+class CompareSettings(Settings):
+    methods: list[str] = Field(default_factory=list)
+    seeds: list[NonNegativeInt] = Field(default=[0, 1, 2], min_length=1)
+    rows: dict[str, dict[str, Any]] = Field(default_factory=dict)
+
+    @field_validator("methods", "seeds")
+    @classmethod
+    def _distinct(cls, values: list[Any]) -> list[Any]:
+        if len(set(values)) < len(values):
+            raise ValueError("must not repeat a value")
+        return values
+
+
 class Config(Experiment):
     """`docs/config.md` describes each setting."""
 
-    images: Path | None = None
+    images: Annotated[str, BeforeValidator(str)] | None = None
     concepts: File | None = None
     class_names: File | None = None
+    class_attributes: File | None = None
+    truth: Path | None = None
     store: Path | None = None
     out: Path | None = None
     preset: Literal["paper", "light"] = "paper"
@@ -77,14 +116,21 @@ class Config(Experiment):
     baselines: bool = True
     embed: EmbedSettings = EmbedSettings()
     annotate: AnnotateSettings = AnnotateSettings()
+    encode: EncodeSettings = EncodeSettings()
     use: UseSettings = UseSettings()
     sweep: SweepSettings = SweepSettings()
+    compare: CompareSettings = CompareSettings()
 
     @property
     def backbone(self) -> BackboneSpec:
         preset = PRESETS[self.preset]
         name = preset.vision_language if self.embed.backbone == "clip" else self.embed.backbone
         return BackboneSpec(name or preset.backbone, self.embed.checkpoint)
+
+    @property
+    def encoder(self) -> BackboneSpec:
+        name = self.encode.model or PRESETS[self.preset].vision_language
+        return BackboneSpec(name, self.encode.checkpoint)
 
     @property
     def detector(self) -> str:
@@ -120,7 +166,11 @@ def read_config(path: Path | None, changes: Mapping[str, Any]) -> Config:
 
 def _beside(folder: Path, values: Mapping[str, Any]) -> dict[str, str]:
     """The values that are paths, from `folder`. A model's name is one if there is such a folder."""
-    written = {key: value for key, value in values.items() if isinstance(value, str)}
+    written = {
+        key: value
+        for key, value in values.items()
+        if isinstance(value, str) and not value.startswith(tfds.PREFIX)
+    }
     paths = {key: folder / os.path.expanduser(value) for key, value in written.items()}  # noqa: PTH111
     return {
         key: str(path)

@@ -11,8 +11,9 @@ from cbm_jax.data.files import write_csv, write_json
 from cbm_jax.methods.settings import dotted
 from cbm_jax.pipeline.config import Config, read_config
 from cbm_jax.pipeline.fill import sources_for
-from cbm_jax.report.plots import plot_sweep
-from cbm_jax.studies.sweep import SweepResult, plan_sweep, run_sweep
+from cbm_jax.report.plots import plot_sweep, plot_sweep_sparsity
+from cbm_jax.studies.sweep import SweepResult, plan_sweep, summarise
+from cbm_jax.studies.trials import run_points
 
 
 def sweep(
@@ -41,12 +42,15 @@ def sweep(
 def sweep_config(config: Config) -> SweepResult:
     out = config.required("out")
     points = plan_sweep(config, config.sweep.grid, config.sweep.folds)
-    result = run_sweep(points, sources_for(config), config.sweep.vmap, out / "trials")
+    sources = sources_for(config, {role for p in points for role in p.experiment.train.needs})
+    result = summarise(points, run_points(points, sources, config.sweep.vmap, out / "trials"))
     if devices.is_main_host():
         write_csv(out / "trials.csv", result.trials)
         write_csv(out / "summary.csv", result.summary)
         write_json(out / "best.json", result.best)
         plot_sweep(result, out / "sweep.png")
+        if not result.scored_nec:
+            plot_sweep_sparsity(result, out / "sparsity.png")
     return result
 
 

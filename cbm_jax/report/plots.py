@@ -6,15 +6,18 @@ from pathlib import Path
 
 import matplotlib
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from cbm_jax.data.entry import Record
 from cbm_jax.data.files import staged
-from cbm_jax.report.tables import anec_title
-from cbm_jax.studies.sweep import SweepResult, label
+from cbm_jax.report.tables import anec_title, sweep_title
+from cbm_jax.studies.sweep import SweepResult
+from cbm_jax.studies.trials import label
 
 BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#666666"
+PALETTE = (BLUE, ORANGE, "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", GREY, "#8c564b")
 
 
 def plot_anec(metrics: Record, path: Path) -> None:
@@ -32,7 +35,7 @@ def plot_anec(metrics: Record, path: Path) -> None:
             {int(nec) for _, anec, _ in curves for nec in anec} | {*metrics["unreached"]}
         )
         axes.set(title=anec_title(metrics), xlabel="NEC (non-zero weights per class)", xticks=ticks)
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        percent_axis(axes.yaxis)
 
 
 def plot_sweep(result: SweepResult, path: Path) -> None:
@@ -50,9 +53,42 @@ def plot_sweep(result: SweepResult, path: Path) -> None:
             heights = [i + 0.12 * shift for i in range(len(rows))]
             axes.errorbar(means, heights, xerr=spreads, fmt="o", c=colour, label=name)
         axes.set_yticks(range(len(rows)), [name.replace("train.", "") for name in names])
-        axes.set(xlabel=f"Mean accuracy at NEC {', '.join(map(str, result.scored_nec))}")
+        axes.set(xlabel=sweep_title(result))
         axes.set_ylim(len(rows) - 0.5, -0.5)
-        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        percent_axis(axes.xaxis)
+
+
+def plot_search(search: Record, path: Path) -> None:
+    """The KL weights that were tried on the way to a share of active concepts."""
+    tried = sorted(search["tried"], key=lambda point: point["active"])
+    with _sparsity(path) as axes:
+        shares, accuracies = ([point[key] for point in tried] for key in ("active", "accuracy"))
+        axes.plot(shares, accuracies, "o-", c=BLUE, label="validation")
+        axes.axvline(search["wanted"], c=GREY, ls="--", label="asked for")
+
+
+def plot_sweep_sparsity(result: SweepResult, path: Path) -> None:
+    """Each setting of a gated method."""
+    with _sparsity(path) as axes:
+        for split, name, colour in (("val", "validation", BLUE), ("test", "test", GREY)):
+            shares, means, spreads = (
+                [row[split + suffix] or 0 for row in result.summary]
+                for suffix in ("_active", "", "_std")
+            )
+            axes.errorbar(shares, means, spreads, fmt="o", c=colour, label=name)
+
+
+def percent_axis(axis: Axis) -> None:
+    axis.set_major_formatter(PercentFormatter(1))
+
+
+@contextmanager
+def _sparsity(path: Path) -> Iterator[Axes]:
+    with drawing(path, height=3.8) as axes:
+        yield axes
+        axes.set(xlabel="Share of active concepts", ylabel="Accuracy")
+        percent_axis(axes.xaxis)
+        percent_axis(axes.yaxis)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Terminal tables. Cells are `Text`, so a name is never read as markup."""
 
-from typing import TYPE_CHECKING
+import math
+from collections.abc import Iterator
 
 from rich import box
 from rich.console import Group
@@ -8,12 +9,21 @@ from rich.table import Table
 from rich.text import Text
 
 from cbm_jax.data.entry import Record
-
-if TYPE_CHECKING:
-    from cbm_jax.models.explanation import Explanation
-    from cbm_jax.studies.sweep import SweepResult
+from cbm_jax.models.explanation import Explanation, GatedExplanation
+from cbm_jax.studies.sweep import SweepResult
 
 _BAR_WIDTH = 16
+_MOST_NAMES = 6
+_LEVELS = {"high": "high level (image)", "low": "low level (patches)"}
+_GATED_ROWS = {
+    "accuracy": "accuracy",
+    "active": "active concepts",
+    "uncertainty": "draws that disagree",
+    "matching_class": "matching accuracy, by class",
+    "jaccard_class": "Jaccard index, by class",
+    "matching_example": "matching accuracy, by example",
+    "jaccard_example": "Jaccard index, by example",
+}
 
 
 def anec_title(metrics: Record) -> str:
@@ -23,31 +33,55 @@ def anec_title(metrics: Record) -> str:
     return "Test accuracy by NEC (ANEC)"
 
 
+def metrics_table(metrics: Record) -> Group:
+    return anec_table(metrics) if "anec" in metrics else gates_table(metrics)
+
+
+def gates_table(metrics: Record) -> Group:
+    levels = metrics["levels"]
+    table = plain_table(metrics["method"], *(_LEVELS[level] for level in levels))
+    for key, name in _GATED_ROWS.items():
+        if any(cells := [percent(metrics.get(f"{key}_{level}")) for level in levels]):
+            table.add_row(name, *cells, style="bold" if key == "accuracy" else "")
+    return Group(Text("On the test split", "bold"), table, *map(Text, _notes(metrics)))
+
+
 def anec_table(metrics: Record) -> Group:
     baselines = metrics.get("baselines", {})
     columns = {metrics.get("method", "accuracy"): metrics}
     if baselines:
         columns["random CBL"] = baselines["random"]
-    table = plain_table("NEC", *columns, "λ", "kkt")
+    heads = metrics.get("heads", {})
+    table = plain_table("NEC", *columns, *(("λ", "kkt") if heads else ()))
     for nec in map(str, sorted({*map(int, metrics["anec"]), *metrics["unreached"]})):
         cells = [percent(column["anec"].get(nec), "not reached") for column in columns.values()]
-        if head := metrics["heads"].get(nec):
+        if head := heads.get(nec):
             flag = "" if head["converged"] else " (not converged)"
             cells += [f"{head['lam']:.2e}", f"{head['kkt']:.2g}{flag}"]
         table.add_row(nec, *cells)
     table.add_row("mean", *(percent(c["anec_avg"], "none") for c in columns.values()), style="bold")
-    notes = []
-    if baselines:
-        notes.append(f"Dense probe on the same features: {percent(baselines['probe']['accuracy'])}")
-    if (concepts := metrics.get("concepts")) and concepts["val_auc"] is not None:
-        notes.append(
+    return Group(Text(anec_title(metrics), "bold"), table, *map(Text, _notes(metrics)))
+
+
+def _notes(metrics: Record) -> Iterator[str]:
+    if "accuracy_dense" in metrics:
+        yield f"The method's own dense head: {percent(metrics['accuracy_dense'])}"
+    if baselines := metrics.get("baselines"):
+        yield f"Dense probe on the same features: {percent(baselines['probe']['accuracy'])}"
+    if search := metrics.get("search"):
+        level = search["level"]
+        yield (
+            f"KL weight {metrics['kl_weights'][level]:.3g} leaves "
+            f"{metrics['val'][f'active_{level}']:.1%} of the {level} level active on validation"
+        )
+    if (concepts := metrics.get("concepts", {})).get("val_auc") is not None:
+        yield (
             f"{concepts['count']} concepts; on validation, mean AUC {concepts['val_auc']:.3f} "
             f"and average precision {concepts['val_average_precision']:.3f}"
         )
-    return Group(Text(anec_title(metrics), "bold"), table, *map(Text, notes))
 
 
-def explanation_table(subject: str, explanation: "Explanation") -> Group:
+def explanation_table(subject: str, explanation: Explanation) -> Group:
     title = f"{subject}: {explanation.label} ({explanation.probability:.1%})"
     table = plain_table("concept", "score", "weight", "contribution", "")
     table.columns[-1].justify = "left"
@@ -63,23 +97,45 @@ def explanation_table(subject: str, explanation: "Explanation") -> Group:
         )
         table.add_row(Text(name), score, weight, f"{value:+.2f}", bar, style="" if score else "dim")
     table.add_row("logit", "", "", f"{explanation.logit:+.2f}", style="bold")
-    return Group(Text(title, "bold"), table)
+    lines = _gate_lines(explanation) if isinstance(explanation, GatedExplanation) else ()
+    return Group(Text(title, "bold"), table, *map(Text, lines))
 
 
-def sweep_table(result: "SweepResult") -> Group:
+def _gate_lines(explanation: GatedExplanation) -> Iterator[str]:
+    def listed(names: tuple[str, ...]) -> str:
+        more = len(names) - _MOST_NAMES
+        return (", ".join(names[:_MOST_NAMES]) or "none") + (f" and {more} more" * (more > 0))
+
+    yield f"{explanation.uncertainty:.0%} of the draws choose another class"
+    if explanation.active or not explanation.patches:
+        yield f"Active in the whole image: {listed(explanation.active)}"
+    for at, names in enumerate(explanation.patches):
+        row, column = divmod(at, math.isqrt(len(explanation.patches)))
+        yield f"Row {row + 1}, column {column + 1}: {listed(names)}"
+
+
+def sweep_title(result: SweepResult) -> str:
+    if not result.scored_nec:
+        return "Mean accuracy of the levels"
+    return f"Mean accuracy at NEC {', '.join(map(str, result.scored_nec))}"
+
+
+def sweep_table(result: SweepResult) -> Group:
     def spread(row: Record, column: str) -> str:
         deviation = row[f"{column}_std"]
         return percent(row[column]) + ("" if deviation is None else f" ± {100 * deviation:.2f}")
 
     keys = [key.removeprefix("train.") for key in result.best]
-    table = plain_table(*keys, "runs", "validation", "test", "")
+    columns = {"val": "validation", "test": "test"}
+    columns |= {} if result.scored_nec else {"test_active": "active"}
+    table = plain_table(*keys, "runs", *columns.values(), "")
     for row in result.summary:
         is_best = all(row[key] == value for key, value in result.best.items())
         setting = [Text(str(row[key])) for key in result.best]
-        scores = [spread(row, column) for column in ("val", "test")]
+        scores = [spread(row, column) for column in columns]
         mark = "best" if is_best and result.best else ""
         table.add_row(*setting, str(row["runs"]), *scores, mark, style="bold" if is_best else "")
-    title = f"Mean accuracy at NEC {', '.join(map(str, result.scored_nec))}; best by validation"
+    title = f"{sweep_title(result)}; best by validation"
     return Group(Text(title, "bold"), table)
 
 

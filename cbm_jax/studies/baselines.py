@@ -8,20 +8,30 @@ from cbm_jax import progress
 from cbm_jax.data.dataset import Dataset
 from cbm_jax.data.entry import Record
 from cbm_jax.methods import random_layer
-from cbm_jax.methods.base import HeadSettings, Trial, add_heads
+from cbm_jax.methods.base import HeadSettings, Trial
 from cbm_jax.methods.probe import dense_probe
 from cbm_jax.metrics.anec import anec_record
-from cbm_jax.models.fitted import model_accuracies
+from cbm_jax.models.fitted import ConceptModel
+from cbm_jax.models.gated import GatedModel
+from cbm_jax.models.saved import Model
+from cbm_jax.studies.measures import by_nec, measure
 
 
-def baselines(dataset: Dataset, width: int, head: HeadSettings) -> Record:
-    """A random concept layer of `width` with the same heads, and a dense probe."""
-    progress.say("Fitting the baselines: a random concept layer and a dense probe")
-    trial = Trial(dataset, random_layer.RandomSettings(width=width), dataset.seed)
+def baselines(model: Model, dataset: Dataset, head: HeadSettings) -> Record:
+    """A dense probe and, where NEC applies, a random concept layer."""
+    progress.say("Fitting the baselines")
+    if isinstance(model, GatedModel):
+        return {"probe": dense_probe(dataset)}
+    random = random_like(model, dataset, head)
+    accuracy = by_nec(measure(random, dataset.sources, dataset.test))
+    return {"random": anec_record(accuracy, random.heads, head.nec), "probe": dense_probe(dataset)}
+
+
+def random_like(model: ConceptModel, dataset: Dataset, head: HeadSettings) -> ConceptModel:
+    """A random concept layer of the same width, with the same heads."""
+    trial = Trial(dataset, random_layer.RandomSettings(width=len(model.concepts)), dataset.seed)
     with prefixed_warnings("Random baseline"):
-        model = add_heads(random_layer.fit([trial])[0], dataset, head)
-    accuracy = model_accuracies(model, dataset.test.features, dataset.test.y)
-    return {"random": anec_record(accuracy, model.heads, head.nec), "probe": dense_probe(dataset)}
+        return random_layer.fit([trial])[0].finish(dataset, head)
 
 
 @contextmanager

@@ -1,0 +1,36 @@
+"""`cbm compare`."""
+
+from typing import Annotated
+
+import typer
+
+from cbm_jax.cli import options as o
+
+Methods = Annotated[
+    str | None, typer.Option(metavar="M,M,…", help="By default all that the store can serve.")
+]
+Seeds = Annotated[str | None, typer.Option(metavar="N,N,…", help="[default: 0,1,2]")]
+
+
+def compare(
+    file: o.ConfigFile = None,
+    methods: Methods = None,
+    seeds: Seeds = None,
+    store: o.Store = None,
+    out: o.Out = None,
+    images: o.Images = None,
+    concepts: o.Concepts = None,
+    preset: o.Preset = None,
+    nec: o.Nec = None,
+    changes: o.Changes = None,
+) -> None:
+    """Train several methods on one store, and tabulate them."""
+    from cbm_jax.pipeline import comparisons
+    from cbm_jax.report.comparison import as_terminal
+
+    lists = {"compare.methods": methods, "compare.seeds": seeds}
+    own = {key: o.parse_values(text) for key, text in lists.items() if text}
+    data = {"images": images, "concepts": concepts, "out": out, "store": store, "preset": preset}
+    config = o.configure(file, changes, **data, **own, nec=nec)
+    o.show(as_terminal(comparisons.compare(config)))
+    o.show(f"The tables and the plot are in {config.out}")

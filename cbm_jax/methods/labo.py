@@ -1,0 +1,145 @@
+"""LaBo (Yang et al. 2023): choose concepts that tell classes apart and cover their candidates."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from scipy.special import softmax, xlogy
+
+from cbm_jax.data.dataset import Dataset
+from cbm_jax.methods.base import TrainSettings, Trial
+from cbm_jax.methods.bottleneck import Bottleneck
+from cbm_jax.methods.image_text import Labelled, Texts, class_lists, cross_entropy, labelled_reader
+from cbm_jax.models.batches import Examples, shuffled
+from cbm_jax.models.concept_layer import ConceptLayer
+from cbm_jax.models.explanation import Linear
+from cbm_jax.models.training import Job, Trained, epochs_for, train
+
+_LOGIT_SPREAD = 30.0  # of a concept score between classes; a mean of many keeps a small part
+
+
+class LaboSettings(TrainSettings):
+    per_class: PositiveInt = 50
+    fraction: float = Field(default=0.5, gt=0, le=1)
+    discriminability: NonNegativeFloat | None = None
+    coverage: NonNegativeFloat = 1.0
+    logit_scale: PositiveFloat | None = None
+    learning_rate: PositiveFloat = 0.02
+    batch_size: PositiveInt = 512
+    epochs: PositiveInt | None = None
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return ("embeddings", "texts")
+
+
+def fit(trials: Sequence[Trial], vmap: bool | None = None) -> list[Bottleneck]:
+    tasks = [_Task.of(trial) for trial in trials]
+    trained = train([task.job() for task in tasks], "Training the associations", vmap)
+    return [task.bottleneck(result) for task, result in zip(tasks, trained, strict=True)]
+
+
+def discriminability(affinity: np.ndarray) -> np.ndarray:
+    """How unevenly each concept (a row) is similar to the classes: 0 if to all alike.
+
+    The similarities are read as shares, so if some are negative, all are first raised.
+    """
+    raised = affinity - min(affinity.min(), 0)
+    share = raised / np.maximum(raised.shape[1] * raised.sum(axis=0), 1e-30)
+    return xlogy(share, share / np.maximum(share.mean(axis=1, keepdims=True), 1e-30)).sum(axis=1)
+
+
+def select(merit: np.ndarray, similarity: np.ndarray, count: int) -> list[int]:
+    """Greedily maximise the chosen ones' merit plus each candidate's similarity to its nearest.
+
+    The objective is submodular, so this is within 1 − 1/e of the best.
+    """
+    covered, chosen = np.full(len(merit), similarity.min(initial=0)), list[int]()
+    for _ in range(count):
+        gain = merit + np.maximum(similarity - covered, 0).sum(axis=1)
+        gain[chosen] = -np.inf
+        chosen.append(int(gain.argmax()))
+        covered = np.maximum(covered, similarity[chosen[-1]])
+    return chosen
+
+
+class _Associations(nnx.Module):
+    """Each class's logit is a mean of concept scores, weighted by a softmax."""
+
+    def __init__(self, own: np.ndarray) -> None:
+        self.strength = nnx.Param(own.astype(np.float32))
+
+
+def _loss(
+    model: _Associations, batch: Labelled, weights: Array, texts: Array, _: Array | None
+) -> Array:
+    prototypes = jax.nn.softmax(model.strength.get_value()) @ texts
+    return cross_entropy(jnp.asarray(batch.embeddings) @ prototypes.T, batch.y, weights)
+
+
+@dataclass(frozen=True)
+class _Task:
+    trial: Trial
+    texts: Texts
+    own: np.ndarray  # classes × chosen concepts
+    logit_scale: float
+
+    @classmethod
+    def of(cls, trial: Trial) -> "_Task":
+        dataset, settings = trial.dataset, trial.settings
+        texts, lists = Texts.of_concepts(dataset.sources), class_lists(dataset.sources, "labo")
+        affinity = texts.vectors @ _class_means(dataset).T
+        merit, directions = discriminability(affinity), texts.directions
+        automatic = settings.discriminability is None
+        merit *= 1 / max(merit.max(), 1e-30) if automatic else settings.discriminability
+        taken: set[int] = set()
+        chosen = []
+        for candidates in lists:
+            free = np.array([c for c in candidates if c not in taken], int)  # first come
+            taken.update(candidates)
+            count = min(settings.per_class, math.ceil(settings.fraction * len(free)))
+            cosines = directions[free] @ directions[free].T
+            chosen.append(free[select(merit[free], settings.coverage * cosines, count)])
+        owner = np.repeat(np.arange(len(lists)), [len(each) for each in chosen])
+        scale = settings.logit_scale or _LOGIT_SPREAD / max(
+            float(affinity.std(axis=1).mean()), 1e-30
+        )
+        own = owner == np.arange(len(lists))[:, None]
+        return cls(trial, texts.take(np.concatenate(chosen)), own, scale)
+
+    def job(self) -> Job:
+        dataset, settings, seed, _ = self.trial
+        rows, read = dataset.train.rows, labelled_reader(dataset)
+        return Job(
+            model=_Associations(self.own),
+            loss=_loss,
+            constants=(self.logit_scale * self.texts.vectors).astype(np.float32),
+            epoch=shuffled(rows, read, seed),
+            validation=Examples(dataset.val.rows, read),
+            epochs=settings.epochs or epochs_for(3000, len(rows), settings.batch_size, 10, 500),
+            batch_size=settings.batch_size,
+            learning_rate=settings.learning_rate,
+        )
+
+    def bottleneck(self, trained: Trained) -> Bottleneck:
+        weight = self.logit_scale * softmax(trained.model.strength.get_value(), axis=1)
+        return Bottleneck(
+            ConceptLayer.linear(self.texts.vectors),
+            self.texts.names,
+            {"logit_scale": self.logit_scale, **trained.record()},
+            dense=Linear(weight, np.zeros(len(weight), np.float32)),
+        )
+
+
+def _class_means(dataset: Dataset) -> np.ndarray:
+    y = dataset.train.y
+    sums = np.zeros((len(dataset.sources.store.classes), dataset.train.features.width))
+    for at, rows in dataset.train.features.batches():
+        np.add.at(sums, y[at], rows)
+    return sums / np.bincount(y)[:, None]

@@ -1,0 +1,163 @@
+"""Label-free CBM (Oikarinen et al. 2023): project features onto image–text similarities."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from cbm_jax.data.entry import Entry
+from cbm_jax.data.table import Table
+from cbm_jax.errors import CbmError, some, warn
+from cbm_jax.methods.base import TrainSettings, Trial
+from cbm_jax.methods.bottleneck import Bottleneck
+from cbm_jax.methods.image_text import Texts, embeddings_of
+from cbm_jax.methods.labelled import unit_scale
+from cbm_jax.models.batches import Examples, shuffled
+from cbm_jax.models.concept_layer import ConceptLayer, unit_length
+from cbm_jax.models.training import Job, Trained, epochs_for, train
+
+_STRONGEST = 5
+_ACTIVATION_CUTOFFS = {"clip": 0.25, "siglip": 0.02}
+_PATIENT_STEPS = 50
+
+
+class LfCbmSettings(TrainSettings):
+    activation_cutoff: float | None = Field(default=None, ge=-1, le=1)
+    fit_cutoff: float = Field(default=0.45, ge=-1, le=1)
+    learning_rate: PositiveFloat = 1e-3
+    batch_size: int = Field(default=4096, ge=2)
+    epochs: PositiveInt | None = None
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return ("features", "embeddings", "texts")
+
+
+def fit(trials: Sequence[Trial], vmap: bool | None = None) -> list[Bottleneck]:
+    tasks = [_Task.of(trial) for trial in trials]
+    trained = train([task.job() for task in tasks], "Training the projection", vmap)
+    return [task.bottleneck(result) for task, result in zip(tasks, trained, strict=True)]
+
+
+def cubed_cosine(
+    outputs: Float[Array, "images concepts"], targets: Array, weights: Float[Array, " images"]
+) -> Float[Array, " concepts"]:
+    """Of each pair of columns, centred and cubed. Cubing favours the images that stand out."""
+    share = weights[:, None] / weights.sum()
+
+    def cubed(columns: Array) -> Array:
+        centred = columns - (share * columns).sum(axis=0)
+        # Rescaled first, or a small column's sixth powers would underflow.
+        cubes = (centred / jnp.sqrt((share * centred**2).sum(axis=0) + 1e-20)) ** 3
+        return cubes / jnp.sqrt((share * cubes**2).sum(axis=0) + 1e-20)
+
+    return (share * cubed(outputs) * cubed(targets)).sum(axis=0)
+
+
+def _misfit(
+    layer: ConceptLayer, batch: tuple[Array, Array], weights: Array, texts: Array, _: Array | None
+) -> Array:
+    features, embeddings = batch
+    fits = cubed_cosine(layer(features), unit_length(embeddings) @ texts.T, weights)
+    return -fits.mean() * weights.sum()
+
+
+@dataclass(frozen=True)
+class _Task:
+    trial: Trial
+    texts: Texts  # those that pass the activation filter
+    cutoff: float
+    inactive: list[str]
+
+    @classmethod
+    def of(cls, trial: Trial) -> "_Task":
+        sources, cutoff = trial.dataset.sources, trial.settings.activation_cutoff
+        if cutoff is None:
+            cutoff = _ACTIVATION_CUTOFFS[_family(sources.entry("texts"))]
+        texts = Texts.of_concepts(sources)
+        strongest = np.zeros((0, len(texts.names)))
+        for _, rows in _similarities(trial, texts, trial.dataset.train.rows).batches():
+            strongest = np.sort(np.vstack([strongest, rows]), axis=0)[-_STRONGEST:]
+        what = "mean of its five highest similarities"
+        kept, inactive = _filter(texts.names, strongest.mean(axis=0), cutoff, "activation", what)
+        return cls(trial, texts.take(kept), cutoff, inactive)
+
+    def job(self) -> Job:
+        dataset, settings, seed, _ = self.trial
+        features, rows = dataset.train.features, dataset.train.rows
+        embeddings = dataset.sources.entry("embeddings").array("features")
+
+        def read(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            return np.asarray(features.source[rows]), np.asarray(embeddings[rows])
+
+        # The fit ignores scale, so a start this small is soon forgotten and leaves little noise.
+        start = np.random.default_rng(seed).normal(0, 1e-3, (len(self.texts.names), features.width))
+        return Job(
+            model=ConceptLayer.linear(start, unit_scale(features)),
+            loss=_misfit,
+            constants=self.texts.directions,
+            epoch=shuffled(rows, read, seed),
+            validation=Examples(np.random.default_rng(seed).permutation(dataset.val.rows), read),
+            epochs=settings.epochs or epochs_for(1000, len(rows), settings.batch_size, 5, 1000),
+            batch_size=settings.batch_size,
+            learning_rate=settings.learning_rate,
+            patience=epochs_for(_PATIENT_STEPS, len(rows), settings.batch_size, 2, _PATIENT_STEPS),
+        )
+
+    def bottleneck(self, trained: Trained) -> Bottleneck:
+        dataset, names = self.trial.dataset, self.texts.names
+        fits = _whole_fit(
+            dataset.val.features.then(trained.model.as_step()),
+            _similarities(self.trial, self.texts, dataset.val.rows),
+        )
+        kept, unfit = _filter(names, fits, self.trial.settings.fit_cutoff, "fit", "validation fit")
+        arrays = trained.model.arrays()
+        layer = ConceptLayer.linear(arrays["layers"][0]["weight"][kept], arrays["scale"][0])
+        training = {
+            "activation_cutoff": self.cutoff,
+            "dropped_concepts": self.inactive + unfit,
+            **trained.record(),
+            "by_concept": {"val_fit": fits[kept].tolist()},
+        }
+        return Bottleneck(layer, [names[i] for i in kept], training)
+
+
+def _similarities(trial: Trial, texts: Texts, rows: np.ndarray) -> Table:
+    cosines = ConceptLayer.linear(texts.directions, scale=None)
+    return embeddings_of(trial.dataset.sources, rows).then(cosines.as_step())
+
+
+def _whole_fit(outputs: Table, targets: Table) -> np.ndarray:
+    """`cubed_cosine` over all rows, a batch at a time."""
+    first, second = (table.then(table.moments.standardizer()) for table in (outputs, targets))
+    sums = np.zeros((3, outputs.width))
+    for at, rows in first.batches():
+        x, y = rows.astype(float) ** 3, second.take(np.r_[at]).to_array().astype(float) ** 3
+        sums += [(x * y).sum(axis=0), (x * x).sum(axis=0), (y * y).sum(axis=0)]
+    return sums[0] / np.maximum(np.sqrt(sums[1] * sums[2]), 1e-30)
+
+
+def _filter(
+    names: list[str], values: np.ndarray, cutoff: float, key: str, what: str
+) -> tuple[np.ndarray, list[str]]:
+    """Where the concepts above `cutoff` are, and the names of the others."""
+    dropped = [name for name, value in zip(names, values, strict=True) if value <= cutoff]
+    if len(dropped) == len(names):
+        raise CbmError(
+            f"The {key} filter drops every concept: the best {what} is {values.max():.3g}, and the "
+            f"cut-off {cutoff:g}. Lower train.{key}_cutoff, as each encoder has its own scale."
+        )
+    if dropped:
+        warn(
+            f"The {key} filter dropped {len(dropped)} of {len(names)} concepts, at a cut-off of "
+            f"{cutoff:g}: {some(dropped, 3)}."
+        )
+    return np.flatnonzero(values > cutoff), dropped
+
+
+def _family(texts: Entry) -> str:
+    return "siglip" if "siglip" in json.dumps(texts.origin).lower() else "clip"

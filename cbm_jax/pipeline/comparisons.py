@@ -1,0 +1,58 @@
+"""A comparison from a config, with its tables and its plot."""
+
+from typing import Any
+
+from cbm_jax import devices
+from cbm_jax.data.dataset import MissingEntryError, Sources
+from cbm_jax.data.entry import Record
+from cbm_jax.data.files import staged, write_csv
+from cbm_jax.errors import CbmError, warn
+from cbm_jax.methods import METHODS
+from cbm_jax.methods.settings import dotted, validated, with_changes
+from cbm_jax.pipeline.config import Config
+from cbm_jax.pipeline.fill import sources_for
+from cbm_jax.report.comparison import as_latex, as_markdown, plot_comparison
+from cbm_jax.studies.baselines import prefixed_warnings
+from cbm_jax.studies.comparison import compare_row
+
+
+def compare(config: Config) -> list[Record]:
+    """A row for each method: the mean and deviation of its test measures."""
+    out, asked = config.required("out"), config.compare
+    ready: dict[str, tuple[Config, Sources]] = {}
+    rows = {name: _row_config(config, name) for name in asked.methods or asked.rows or METHODS}
+    for name, own in rows.items():
+        try:
+            sources = sources_for(own)
+            for role in own.train.needs:
+                sources.entry("features" if role == "embeddings" else role)
+            ready[name] = own, sources
+        except MissingEntryError as error:
+            if asked.methods or asked.rows:
+                raise CbmError(f"{name}: {error}") from error
+            warn(f"Left out {name}: {error}")
+    if not ready:
+        raise CbmError(f"{config.store_path} serves no method. Run `cbm embed` or `cbm import`.")
+    summary, runs = [], []
+    for name, (own, sources) in ready.items():
+        with prefixed_warnings(name):
+            row, each = compare_row(name, own, sources, asked.seeds, out / "trials")
+        summary.append(row)
+        runs += each
+    if devices.is_main_host():
+        write_csv(out / "runs.csv", runs)
+        write_csv(out / "comparison.csv", summary)
+        for suffix, text in ((".md", as_markdown(summary)), (".tex", as_latex(summary))):
+            with staged(out / f"comparison{suffix}") as draft:
+                draft.write_text(text, encoding="utf-8")
+        plot_comparison(summary, out / "comparison.png")
+    return summary
+
+
+def _row_config(config: Config, name: str) -> Config:
+    """`[train]` belongs to the config's own method; other methods start from their defaults."""
+    changes: dict[str, Any] = {"method": name} | dotted(config.compare.rows.get(name, {}))
+    values = config.model_dump(exclude_unset=True, exclude={"compare", "train"})
+    if changes["method"] == config.method:
+        values["train"] = config.train.model_dump(exclude_unset=True)
+    return validated(Config, with_changes(values, changes), f"The comparison's row {name!r}")

@@ -1,0 +1,137 @@
+"""The comparison's tables, for the terminal, Markdown and LaTeX, and its plot."""
+
+import re
+from itertools import cycle
+from pathlib import Path
+from typing import NamedTuple
+
+from rich.console import Group
+from rich.text import Text
+
+from cbm_jax.data.entry import Record
+from cbm_jax.report.plots import PALETTE, drawing, percent_axis
+from cbm_jax.report.tables import plain_table
+
+_GATED = {
+    "accuracy": "accuracy",
+    "active": "active",
+    "matching_class": "matching, by class",
+    "jaccard_class": "Jaccard, by class",
+    "matching_example": "matching, by example",
+    "jaccard_example": "Jaccard, by example",
+}
+_LATEX = {
+    "\\": r"\textbackslash{}",
+    "^": r"\textasciicircum{}",
+    "~": r"\textasciitilde{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",  # else it could be read as an argument of the line break before it
+    "*": "{*}",
+    "±": r"$\pm$",
+    "–": "--",
+} | {symbol: f"\\{symbol}" for symbol in "#$%&_{}"}
+
+
+class Grid(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+def grids(summary: list[Record]) -> list[Grid]:
+    """One for the methods with sparse heads, and one for those with gates."""
+    runs = summary[0]["runs"]
+    over = f"mean ± deviation over {runs} seeds" if runs > 1 else "one seed"
+    sparse, nec = [row for row in summary if "anec_avg" in row], min(_targets(summary), default=5)
+    nec = 5 if 5 in _targets(summary) else nec
+    columns = {
+        f"anec_{nec}": f"ANEC-{nec}",
+        "anec_avg": "ANEC-avg",
+        "accuracy_dense": "dense head",
+        "top5_changed": "changed by top 5",
+        "not_reasons": "NOT reasons",
+    }
+    columns = {key: name for key, name in columns.items() if any(key in row for row in sparse)}
+    cells = [[row["name"], *(_cell(row, key) for key in columns)] for row in sparse]
+    found = [Grid(f"Test accuracy in percent; {over}", ["method", *columns.values()], cells)]
+
+    levels = [(row, at) for row in summary for at in ("high", "low") if f"accuracy_{at}" in row]
+    columns = {k: v for k, v in _GATED.items() if any(f"{k}_{at}" in row for row, at in levels)}
+    cells = [[row["name"], at, *(_cell(row, f"{k}_{at}") for k in columns)] for row, at in levels]
+    header = ["method", "level", *columns.values()]
+    found.append(Grid(f"Gated methods on the test split, in percent; {over}", header, cells))
+    return [grid for grid in found if grid.rows]
+
+
+def as_terminal(summary: list[Record]) -> Group:
+    parts: list = []
+    for grid in grids(summary):
+        table = plain_table(*grid.header)
+        for row in grid.rows:
+            table.add_row(*map(Text, row))
+        parts += [Text(grid.title, "bold"), table, Text()]
+    return Group(*parts, Text(_inputs(summary)))
+
+
+def as_markdown(summary: list[Record]) -> str:
+    def escaped(text: str) -> str:
+        return re.sub(r"([\\`*_\[\]<>|$&~])", r"\\\1", text)
+
+    lines = []
+    for grid in grids(summary):
+        rule = ["---", *["---:"] * (len(grid.header) - 1)]
+        rows = [f"| {' | '.join(map(escaped, row))} |" for row in (grid.header, rule, *grid.rows)]
+        lines += [f"{grid.title}.", "", *rows, ""]
+    return "\n".join([*lines, escaped(_inputs(summary)), ""])
+
+
+def as_latex(summary: list[Record]) -> str:
+    """Needs the package booktabs."""
+
+    def line(cells: list[str]) -> str:
+        return " & ".join(cell.translate(str.maketrans(_LATEX)) for cell in cells) + r" \\"
+
+    lines = []
+    for grid in grids(summary):
+        lines += [f"% {grid.title}", rf"\begin{{tabular}}{{l{'r' * (len(grid.header) - 1)}}}"]
+        lines += [r"\toprule", line(grid.header), r"\midrule", *map(line, grid.rows)]
+        lines += [r"\bottomrule", r"\end{tabular}", ""]
+    return "\n".join(lines)
+
+
+def plot_comparison(summary: list[Record], path: Path) -> None:
+    """Accuracy against NEC. Gated methods have none, so their finest level is a dashed line."""
+    targets = _targets(summary)
+    with drawing(path, height=4.2) as axes:
+        for row, colour, marker in zip(summary, cycle(PALETTE), cycle("osD^v")):
+            if "anec_avg" not in row:
+                level = "low" if "accuracy_low" in row else "high"
+                name = f"{row['name']} ({level} level)"
+                axes.axhline(row[f"accuracy_{level}"], c=colour, ls="--", lw=1, label=name)
+                continue
+            reached = [nec for nec in targets if row.get(f"anec_{nec}") is not None]
+            means, spreads = ([row[f"anec_{n}{s}"] or 0 for n in reached] for s in ("", "_std"))
+            axes.errorbar(reached, means, spreads, c=colour, marker=marker, ms=4, label=row["name"])
+        axes.set(title="Test accuracy", xlabel="NEC (non-zero weights per class)", xticks=targets)
+        percent_axis(axes.yaxis)
+
+
+def _targets(summary: list[Record]) -> list[int]:
+    found = (re.fullmatch(r"anec_(\d+)", key) for row in summary for key in row)
+    return sorted({int(match[1]) for match in found if match})
+
+
+def _cell(row: Record, key: str) -> str:
+    if row.get(key) is None:
+        return "not reached" if key in row else "–"
+    deviation = row[f"{key}_std"]
+    return f"{100 * row[key]:.2f}" + ("" if deviation is None else f" ± {100 * deviation:.2f}")
+
+
+def _inputs(summary: list[Record]) -> str:
+    """Methods on other features are not compared like for like, so say which have which."""
+    models = dict.fromkeys(row["features"] for row in summary)
+    users = {m: ", ".join(row["name"] for row in summary if row["features"] == m) for m in models}
+    return "Features: " + "; ".join(f"{model} for {names}" for model, names in users.items()) + "."
