@@ -41,7 +41,7 @@ class Question:
     shares: Sequence[float]
     draws: int
     seed: int
-    widths: Sequence[int] = ()
+    widths: Sequence[int]
 
     @classmethod
     def checked(cls, ks: Any, shares: Any, draws: int, seed: int, widths: Any) -> "Question":

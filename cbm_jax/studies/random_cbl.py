@@ -55,7 +55,8 @@ def error_study(
 def _spread(rank: int) -> list[int]:
     """1, 2, 5, 10, 20 and so on, then the last stretch, where the error falls to zero."""
     round_numbers = [m * 10**power for power in range(len(str(rank))) for m in (1, 2, 5)]
-    return [k for k in round_numbers if k < rank] + [3 * rank // 4, rank]
+    last = [3 * rank // 4, 15 * rank // 16, rank]
+    return [k for k in round_numbers if k < 0.7 * rank] + last
 
 
 def linear_probe(dataset: Dataset) -> Head:
@@ -66,6 +67,7 @@ def linear_probe(dataset: Dataset) -> Head:
     for head in ridge_path(train, dataset.train.y, _LAMBDAS):
         heads.append(head)
         scores.append(accuracies({0: head}, val, dataset.val.y)[0])
+        progress.say(f"  λ {head.lam:g}: validation accuracy {scores[-1]:.2%}")
         if max(scores[-_PATIENCE:]) < max(scores):
             break
     best = heads[np.argmax(scores)]
