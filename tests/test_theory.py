@@ -209,6 +209,7 @@ def test_command_on_features_imitates_their_probe(cbm, planted_store, planted_fi
     )
     assert from_file["errors"] == record["errors"]
     assert not (tmp_path / "accuracy.png").exists()
+    assert "named 'other'" in cbm("theory", planted_store, "--set=use.features=other", status=2).err
     named = ("--features", f"{planted_file}:X_train", "--labels", f"{planted_file}:y_train")
     assert "16 features of rank 16" in cbm("theory", *named).out
 
@@ -223,7 +224,7 @@ def test_command_on_features_imitates_their_probe(cbm, planted_store, planted_fi
         ("store --weights w.npy", "Leave out --weights"),
         ("store --nec 5", "--widths"),
         ("store --widths 0", "--widths"),
-        ("store --set train.epochs=1", "only head and use"),
+        ("store --set train.epochs=1", "only head settings"),
         ("--spectrum flat:4", "'power-law'"),
         ("--spectrum spiked", "spiked:D,SPIKES,STRENGTH"),
         ("--spectrum spiked:4", "spikes must be a whole number from 0 to 4"),

@@ -47,7 +47,7 @@ def theory(
     nec: o.Nec = None,
     changes: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Any head or use key. Repeatable."),
+        typer.Option("--set", metavar="KEY=VALUE", help="A head key, or use.features. Repeatable."),
     ] = None,
     out: Annotated[Path | None, typer.Option(help="A folder for theory.json and plots.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
@@ -70,8 +70,8 @@ def theory(
         raise CbmError("--widths and --set need features. Give DATA or --features.")
     if nec and not widths:
         raise CbmError("--nec is for the accuracy of random layers. Give their --widths too.")
-    if foreign := [change for change in changes or [] if not change.startswith(("head.", "use."))]:
-        raise CbmError(f"cbm theory takes only head and use settings, not {foreign[0]}.")
+    if foreign := [c for c in changes or [] if not c.startswith(("head.", "use.features"))]:
+        raise CbmError(f"cbm theory takes only head settings and use.features, not {foreign[0]}.")
 
     from cbm_jax.data.arrays import read_array, read_bundle
     from cbm_jax.data.importing import ARRAY_NAMES

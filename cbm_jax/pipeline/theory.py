@@ -35,7 +35,7 @@ RESULTS, ERROR_PLOT, ACCURACY_PLOT = "theory.json", "error.png", "accuracy.png"
 
 @dataclass(frozen=True)
 class Question:
-    """What to measure. It is checked at once, as fitting the probe comes first and is slow."""
+    """What to measure. `checked` refuses mistakes at once, as the probe is slow to fit."""
 
     ks: Sequence[int] | None
     shares: Sequence[float]
@@ -79,7 +79,7 @@ def study_covariance(
 
 def study_store(store: Store, source: str, question: Question, config: Config) -> Record:
     """For the linear probe on the store's training rows."""
-    sources = find_sources(store, Wanted(config.use.features), Wanted(config.use.labels))
+    sources = find_sources(store, wanted={"features": Wanted(config.use.features)})
     dataset = Dataset(sources, question.seed)
     progress.say("Fitting the linear probe")
     probe, covariance = linear_probe(dataset), feature_covariance(dataset.train.features)

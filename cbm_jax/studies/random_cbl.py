@@ -10,17 +10,15 @@ from jax.tree_util import Partial
 from cbm_jax import progress
 from cbm_jax.data.dataset import Dataset
 from cbm_jax.data.entry import Record
-from cbm_jax.errors import CbmError, ConvergenceWarning, warn
+from cbm_jax.errors import CbmError
 from cbm_jax.methods.base import HeadSettings
+from cbm_jax.methods.probe import best_probe
 from cbm_jax.metrics.anec import accuracies, anec, anec_record
 from cbm_jax.solver.head import Head
-from cbm_jax.solver.ridge import ridge_path
 from cbm_jax.studies.baselines import prefixed_warnings
 from cbm_jax.theory.eigenbasis import Eigenbasis
 from cbm_jax.theory.error import error_in
 
-_LAMBDAS = (1.0, 0.3, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4)
-_PATIENCE = 2
 _COLUMNS = ("simulated", "standard_error", "predicted", "bound")
 
 
@@ -61,18 +59,8 @@ def _spread(rank: int) -> list[int]:
 
 def linear_probe(dataset: Dataset) -> Head:
     """The dense probe, with λ chosen on validation, as a head on unstandardised features."""
-    mean, std = moments = dataset.train.features.moments
-    train, val = (s.features.then(moments.standardizer()) for s in (dataset.train, dataset.val))
-    heads, scores = [], []
-    for head in ridge_path(train, dataset.train.y, _LAMBDAS):
-        heads.append(head)
-        scores.append(accuracies({0: head}, val, dataset.val.y)[0])
-        progress.say(f"  λ {head.lam:g}: validation accuracy {scores[-1]:.2%}")
-        if max(scores[-_PATIENCE:]) < max(scores):
-            break
-    best = heads[np.argmax(scores)]
-    if not best.converged:
-        warn(f"The probe stopped early, at kkt {best.kkt:.2g}.", ConvergenceWarning)
+    best = best_probe(dataset, dataset.train.features, dataset.val.features)
+    mean, std = dataset.train.features.moments
     weight = best.weight.astype(float) / np.where(std > 0, std, np.inf)
     return replace(best, weight=weight, bias=best.bias - weight @ mean)
 
