@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from cbm_jax.cli import options as o
 from cbm_jax.data.concepts import read_concepts
 
 app = typer.Typer(help="Work with concept lists.", no_args_is_help=True)
@@ -26,3 +27,69 @@ def show(
     typer.echo(f"{len(found.concepts):,} concepts {layout}")
     lines = [f"{name}: {' | '.join(own)}" for name, own in found.classes.items()]
     typer.echo("\n".join(lines or found.concepts))
+
+
+@app.command()
+def propose(
+    classes: Annotated[
+        Path, typer.Argument(metavar="CLASSES", help="A list of class names, or an image folder.")
+    ],
+    out: Annotated[Path, typer.Option(help="The JSON file to write.")],
+    model: Annotated[
+        str | None,
+        typer.Option(
+            help="A chat model: a hub name, a folder, or its name at --endpoint. "
+            "[default: Qwen/Qwen3-4B-Instruct-2507]"
+        ),
+    ] = None,
+    endpoint: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL", help="An OpenAI-compatible server. Its key goes in CBM_JAX_API_KEY."
+        ),
+    ] = None,
+    subject: Annotated[
+        str | None, typer.Option(help="What the photos are of, as in 'birds'.")
+    ] = None,
+    questions: Annotated[
+        str, typer.Option(help="What to ask about each class.")
+    ] = "features,surroundings,categories",
+    samples: Annotated[int, typer.Option(min=1, help="Replies to each question.")] = 2,
+    max_tokens: Annotated[int, typer.Option(min=1, help="Of a reply.")] = 256,
+    max_length: Annotated[int, typer.Option(min=1, help="Of a concept, in characters.")] = 30,
+    text_encoder: Annotated[
+        str,
+        typer.Option(help="Judges likeness: a sentence model, LIBRARY:MODEL, paper or none."),
+    ] = "sentence-transformers/all-mpnet-base-v2",
+    class_cutoff: Annotated[
+        float | None, typer.Option(min=0, max=1, help="Drop what is this similar to a class.")
+    ] = None,
+    concept_cutoff: Annotated[
+        float | None, typer.Option(min=0, max=1, help="Merge concepts that are this similar.")
+    ] = None,
+    parallel: Annotated[int, typer.Option(min=1, help="Questions asked at once.")] = 8,
+    timeout: Annotated[
+        float, typer.Option(min=0.01, max=86400, help="Seconds that --endpoint may be silent.")
+    ] = 120,
+    device: o.Device = None,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Ask a language model for each class's concepts, and filter them.
+
+    Replies are kept, so a rerun with other filters asks nothing again.
+    """
+    from cbm_jax.pipeline import proposals
+    from cbm_jax.precompute.proposals.filters import apply_filters
+    from cbm_jax.precompute.proposals.likeness import open_likeness
+    from cbm_jax.report.proposals import proposal_tables
+
+    proposals.require_free(out, overwrite)
+    names = proposals.class_names(classes)
+    requests = proposals.requests_for(names, questions, subject, samples, max_tokens)
+    asked = proposals.language_model(model, endpoint, device, timeout, parallel)
+    likeness = open_likeness(text_encoder, class_cutoff, concept_cutoff, device)
+    proposal = apply_filters(proposals.gather(asked, requests), max_length, likeness)
+    o.show(proposal_tables(proposal))
+    proposals.save(proposal.lists, out, overwrite)
+    sizes = [len(own) for own in proposal.lists.values()]
+    o.show(f"Wrote {out}: {min(sizes):,} to {max(sizes):,} concepts a class.")

@@ -26,7 +26,7 @@ def pick_device(name: str | None) -> torch.device:
 
 
 @contextmanager
-def loading(model: str, way_out: str) -> Iterator[None]:
+def loading(model: str, way_out: str, in_presets: bool = True) -> Iterator[None]:
     """Turn whatever a model library raises into an error that says what to do."""
     try:
         yield
@@ -35,9 +35,10 @@ def loading(model: str, way_out: str) -> Iterator[None]:
     except Exception as error:  # hubs, archives and state dicts each fail in their own way
         cause = " ".join(str(error).split())
         cause = cause if len(cause) <= 300 else f"{cause[:300]}…"
+        smaller = " The models of --preset light are smaller downloads." if in_presets else ""
         raise CbmError(
             f"Cannot load {model} ({type(error).__name__}: {cause}). Check the name and the "
-            f"connection, or {way_out}. The models of --preset light are smaller downloads."
+            f"connection, or {way_out}.{smaller}"
         ) from error
 
 
@@ -48,10 +49,12 @@ def quiet_transformers() -> None:
     transformers.logging.disable_progress_bar()
 
 
-def from_transformers(auto_class: Any, name: str, unused: tuple[str, ...] = ()) -> tuple[Any, bool]:
+def from_transformers(
+    auto_class: Any, name: str, unused: tuple[str, ...] = (), dtype: Any = torch.float32
+) -> tuple[Any, bool]:
     """The model, and whether all its weights were found. Only `unused` prefixes may be missing."""
     quiet_transformers()
-    model, report = auto_class.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
+    model, report = auto_class.from_pretrained(name, dtype=dtype, output_loading_info=True)
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
         raise CbmError(
             f"{name} has no weights for {some(missing, 3)}, which would be random. "

@@ -1,0 +1,90 @@
+"""LF-CBM's filters on text (Oikarinen et al. 2023), for lists by class."""
+
+from collections.abc import Sequence
+from enum import Enum
+from typing import NamedTuple
+
+import numpy as np
+
+from cbm_jax.data.concepts import concept_key, readable_class_name
+from cbm_jax.precompute.proposals.likeness import Likeness
+
+_ROWS_AT_ONCE = 1024
+
+
+class Reason(Enum):
+    PROSE = "not a list item"
+    CUT_OFF = "cut off"
+    LONG = "too long"
+    LIKE_CLASS = "too like a class"
+    LIKE_CONCEPT = "too like another concept"
+
+
+class Drop(NamedTuple):
+    text: str
+    reason: Reason
+    like: str | None = None
+    similarity: float | None = None
+
+
+class Proposal(NamedTuple):
+    lists: dict[str, list[str]]  # by class
+    dropped: list[Drop]
+
+
+def apply_filters(proposal: Proposal, max_length: int, likeness: Likeness | None) -> Proposal:
+    """A class that loses a concept for being like another gets that other one.
+
+    Spellings of one concept become the first, as `read_concepts` would make them.
+    """
+    written = list(dict.fromkeys(concept for own in proposal.lists.values() for concept in own))
+    dropped = [Drop(concept, Reason.LONG) for concept in written if len(concept) > max_length]
+    spelling: dict[str, str] = {}
+    becomes = {c: spelling.setdefault(concept_key(c), c) for c in written if len(c) <= max_length}
+
+    names = list(dict.fromkeys(map(readable_class_name, proposal.lists)))
+    for name in names:
+        if concept := spelling.pop(concept_key(name), None):
+            dropped.append(Drop(concept, Reason.LIKE_CLASS, name, 1.0))
+    if likeness and spelling:
+        dropped += _too_alike(list(spelling.values()), names, likeness)
+
+    heir = {d.text: d.like if d.reason is Reason.LIKE_CONCEPT else None for d in dropped}
+
+    def left_of(own: Sequence[str]) -> list[str]:
+        spelt = (becomes[concept] for concept in own if concept in becomes)
+        return list(dict.fromkeys(filter(None, (heir.get(c, c) for c in spelt))))
+
+    lists = {name: left_of(own) for name, own in proposal.lists.items()}
+    return Proposal(lists, proposal.dropped + dropped)
+
+
+def _too_alike(concepts: list[str], names: list[str], likeness: Likeness) -> list[Drop]:
+    vectors = likeness.embed(concepts)
+    to_class = vectors @ likeness.embed(names).T
+    near = to_class.max(axis=1) >= likeness.class_cutoff
+    dropped = [
+        Drop(concepts[i], Reason.LIKE_CLASS, names[to_class[i].argmax()], float(to_class[i].max()))
+        for i in np.flatnonzero(near)
+    ]
+    rest = [concepts[i] for i in np.flatnonzero(~near)]
+    return dropped + _like_each_other(rest, vectors[~near], likeness.concept_cutoff)
+
+
+def _like_each_other(concepts: list[str], vectors: np.ndarray, cutoff: float) -> list[Drop]:
+    """Of two that are alike, the more general stays: that with more similarity to all concepts.
+
+    Going from the most general down, only a concept that stays can displace another.
+    """
+    order = np.argsort(-(vectors @ vectors.sum(axis=0)), kind="stable")
+    concepts, vectors = [concepts[i] for i in order], vectors[order]
+    kept, dropped = np.zeros(len(concepts), bool), []
+    for start in range(0, len(concepts), _ROWS_AT_ONCE):
+        for i, row in enumerate(vectors[start : start + _ROWS_AT_ONCE] @ vectors.T, start):
+            rivals = np.where(kept, row, -np.inf)
+            if rivals[best := rivals.argmax()] < cutoff:
+                kept[i] = True
+            else:
+                twin, similarity = concepts[best], float(row[best])
+                dropped.append(Drop(concepts[i], Reason.LIKE_CONCEPT, twin, similarity))
+    return dropped
