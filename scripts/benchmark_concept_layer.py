@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from benchmarking import hardware, timed
+from benchmarking import hardware, race
 
 from cbm_jax.data.dataset import find_sources
 from cbm_jax.data.importing import import_arrays
@@ -21,8 +21,6 @@ from cbm_jax.data.store import Store
 from cbm_jax.methods import vlg
 from cbm_jax.methods.experiment import Experiment
 from cbm_jax.models.training import Job, train
-
-WARM_RUNS = 3
 
 
 def synthetic_store(path: Path, rows: int) -> Store:
@@ -67,22 +65,7 @@ def compare(store: Store, args: argparse.Namespace) -> None:
     print(f"{len(X):,} × {X.shape[1]} to {C.shape[1]} concepts, {settings}")
     print(f"{hardware()}; PyTorch {torch.__version__} on {device}")
 
-    loops = {
-        "cbm-jax": lambda: train([job], "Training")[0].validation_loss,
-        "PyTorch": lambda: train_in_pytorch(job, X, C),
-    }
-    # In turns, so that a busy spell of the machine falls on both.
-    runs = [[timed(loop) for loop in loops.values()] for _ in range(1 + WARM_RUNS)]
-    seconds = np.array([[time for _, time in run] for run in runs])
-    cold, warm = seconds[0], np.median(seconds[1:], axis=0)
-    for i, name in enumerate(loops):
-        loss = runs[0][i][0][-1]
-        print(
-            f"{name}: {cold[i]:.1f} s cold, {warm[i]:.1f} s warm; last validation loss {loss:.6f}"
-        )
-    print(
-        f"cbm-jax is {cold[1] / cold[0]:.2f} times as fast cold, and {warm[1] / warm[0]:.2f} warm"
-    )
+    race(lambda: train([job], "Training")[0].validation_loss, lambda: train_in_pytorch(job, X, C))
 
 
 def main() -> None:

@@ -1,0 +1,29 @@
+"""`cbm audit`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from cbm_jax.cli import options as o
+
+Labels = Annotated[
+    str | None,
+    typer.Option(metavar="ENTRY", help="Judge by these detections of the store, not the run's."),
+]
+
+
+def audit(
+    run: o.RunFolder,
+    truth: o.Truth = None,
+    labels: Labels = None,
+    store: o.MovedStore = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Tell a run's real concepts from renamed class logits."""
+    from cbm_jax.pipeline.audits import audit_run
+    from cbm_jax.pipeline.reopening import Run
+    from cbm_jax.report.audit import audit_table
+
+    result = audit_run(Run(run, store, truth), labels)
+    o.show(json.dumps(result, indent=2, ensure_ascii=False) if as_json else audit_table(result))

@@ -1,0 +1,37 @@
+"""Auditing a saved run."""
+
+from cbm_jax import devices, progress
+from cbm_jax.data import run_folder
+from cbm_jax.data.dataset import Wanted, choose_entry
+from cbm_jax.data.entry import Entry, Record
+from cbm_jax.data.files import write_json
+from cbm_jax.errors import CbmError, some
+from cbm_jax.models.fitted import ConceptModel
+from cbm_jax.pipeline.reopening import Run
+from cbm_jax.report.audit import verdict
+from cbm_jax.studies.audit import audit
+
+
+def audit_run(run: Run, labels: str | None = None) -> Record:
+    """Writes `audit.json`. `labels` names the store's entry to judge by, if not the run's own."""
+    if not isinstance(run.model, ConceptModel):
+        raise CbmError(
+            f"{run.path} is a gated model, and the audit is of concept layers with a NEC. "
+            "`cbm evaluate --truth` compares its attributes with the true ones."
+        )
+    detected, truth = _detected(run, labels), run.truth
+    progress.say("Fitting the controls")
+    result = audit(run.model, run.experiment, run.dataset, detected, truth)
+    result = {"verdict": verdict(result), **result}
+    if devices.is_main_host():
+        write_json(run.path / run_folder.AUDIT, result)
+    return result
+
+
+def _detected(run: Run, name: str | None) -> Entry | None:
+    if name is None and (run.sources.labels or run.experiment.method in ("random", "probe")):
+        return run.sources.labels
+    names = [entry.name for entry in run.store.entries("detections", "labels")]
+    if name not in names and (name or len(names) > 1):
+        raise CbmError(f"Choose --labels among those of {run.store.path}: {some(names, 20)}.")
+    return choose_entry(run.store, ("detections", "labels"), Wanted(name), "use.labels")
