@@ -25,6 +25,6 @@ def proposal_tables(proposal: Proposal) -> Group:
 def _drops_table(reason: Reason, drops: list[Drop]) -> Table:
     table = plain_table(f"Dropped: {reason.value}", *(["like", "similarity"] * bool(drops[0].like)))
     for drop in sorted(drops, key=lambda drop: -(drop.similarity or 0)):
-        likeness = [Text(drop.like), f"{drop.similarity:.3f}"] if drop.like else []
-        table.add_row(Text(drop.text), *likeness)
+        likeness = [drop.like, f"{drop.similarity:.3f}"] if drop.like else []
+        table.add_row(*map(Text, [drop.text, *likeness]))
     return table

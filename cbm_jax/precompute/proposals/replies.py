@@ -34,7 +34,8 @@ def read_reply(reply: Reply) -> Items:
         lines = [f"- {part}" for part in parts]
     marked = any(map(_MARKER.match, lines))
     unfinished = [lines.pop()] if reply.cut_off and lines else []
-    concepts, prose = [], []
+    concepts: list[str] = []
+    prose: list[str] = []
     for line in lines:
         heading = line.startswith("#") or line.rstrip("*_").endswith(":")
         sentence = line.endswith(tuple(".!?")) or _CHAT.match(line)
