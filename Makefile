@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Test files run side by side, and the threads of OpenBLAS would spin against each other.
+PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 .PHONY: demo test test-core lint
 
@@ -7,11 +9,11 @@ demo: .venv/.core
 	$(BIN)/cbm demo
 
 test: .venv/.all
-	$(BIN)/pytest
+	$(PYTEST)
 
 # Without PyTorch: the tests of `embed` and `annotate` skip.
 test-core: .venv/.dev
-	$(BIN)/pytest
+	$(PYTEST)
 
 lint: .venv/.all
 	$(BIN)/ruff check .

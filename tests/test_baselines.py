@@ -165,11 +165,11 @@ def test_the_dense_probe_is_scikit_learns_logistic_regression(planted_store, pla
 
 
 def test_missing_labels_are_masked_and_not_taken_as_absent(scenes, tmp_path):
-    """Four in five labels are missing. Read as absent, they would halve no ranking but every rate."""
+    """Four in five labels are missing. Read as absent, they would leave a fifth of each rate."""
     hidden = np.random.default_rng(0).random(scenes.present.shape) < 0.8
     values = np.where(hidden, -1, scenes.present).astype(np.int8)
     store = replace_entry(scenes, tmp_path, "truth", values=values)
-    draft, model, dataset = fit(store, "supervised", epochs=60, learning_rate=0.005)
+    draft, _, dataset = fit(store, "supervised", epochs=60, learning_rate=0.005)
     logits = dataset.test.features.then(draft.layer.as_step()).to_array()
     truth = scenes.present[TRAIN:]
     assert roc_auc_score(truth, logits) > 0.85

@@ -18,7 +18,7 @@ def python_in(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", filter(python_in, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(python_in, PAGES)), ids=lambda page: page.name)
 def test_python_examples_run(cbm, page, tmp_path, monkeypatch, planted_store, planted):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(planted_store, "store")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from cbm_jax import progress
 from cbm_jax.data.dataset import Dataset
 from cbm_jax.data.entry import Record
 from cbm_jax.data.table import Table
@@ -53,13 +54,15 @@ def best_probe(dataset: Dataset, train: Table, val: Table) -> Head:
     """L2-penalised logistic regression on standardised columns, with λ by validation accuracy."""
     standardize = train.moments.standardizer()
     best_score, worse = -1.0, 0
-    for head in ridge_path(train.then(standardize), dataset.train.y, _LAMBDAS):
-        score = accuracies({0: head}, val.then(standardize), dataset.val.y)[0]
-        worse = worse + 1 if score < best_score else 0
-        if score > best_score:
-            best, best_score = head, score
-        if worse == _PATIENCE:
-            break
+    with progress.track("Fitting a dense head", len(_LAMBDAS)) as advance:
+        for head in ridge_path(train.then(standardize), dataset.train.y, _LAMBDAS):
+            advance(1)
+            score = accuracies({0: head}, val.then(standardize), dataset.val.y)[0]
+            worse = worse + 1 if score < best_score else 0
+            if score > best_score:
+                best, best_score = head, score
+            if worse == _PATIENCE:
+                break
     if not best.converged:
         warn(f"The probe stopped at kkt {best.kkt:.2g}, so it may be too low.", ConvergenceWarning)
     return best

@@ -33,7 +33,7 @@ def class_variance(score: np.ndarray, y: np.ndarray) -> float:
 
 
 def within_class_auc(score: np.ndarray, present: np.ndarray, y: np.ndarray) -> WithinClass:
-    """Of the pairs of images of one class, one with the concept and one without, the share in order.
+    """How often an image with the concept outscores one of its own class without it.
 
     The error is that of the stratified rank-sum test, which is largest at an AUC of one half.
     """

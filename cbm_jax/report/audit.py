@@ -71,9 +71,10 @@ def _on_concepts(audit: Record) -> Iterator[str]:
         return own, f"{len(own)} of {len(concepts)} concepts, with {share:.0%} of the head's weight"
 
     if variances := [c["class_variance"] for c in concepts if c["class_variance"] is not None]:
+        most = sum(variance > _MOSTLY_CLASS for variance in variances)
         yield (
-            f"The class alone explains {np.median(variances):.0%} of the median concept's variance, "
-            f"and over {_MOSTLY_CLASS:.0%} for {sum(v > _MOSTLY_CLASS for v in variances)} concepts."
+            f"The class alone explains {np.median(variances):.0%} of the median concept's "
+            f"variance, and over {_MOSTLY_CLASS:.0%} for {most} concepts."
         )
     if labels is None:
         yield "There are no concept labels, so nothing can tell concepts from class detectors here."
@@ -104,8 +105,8 @@ def _on_concepts(audit: Record) -> Iterator[str]:
 def _on_heads(audit: Record) -> Iterator[str]:
     counts = [count for _, count in audit["weights_by_class"]]
     yield (
-        f"At NEC {audit['nec']}, {audit['ncc']:.1f} concepts cover 95% of a decision (NCC). A class "
-        f"has from {min(counts)} to {max(counts)} weights."
+        f"At NEC {audit['nec']}, {audit['ncc']:.1f} concepts cover 95% of a decision (NCC). A "
+        f"class has from {min(counts)} to {max(counts)} weights."
     )
     if bare := audit["classes_without_concept"]:
         yield f"Chosen by bias alone, with no concept: {some(bare, 8)}. Try head.per_class = true."
