@@ -76,7 +76,7 @@ def store_truth(store: Store, path: Path) -> Entry:
     else:
         raise CbmError(f"{path} is not CUB's folder, which has images.txt. Name that, or a CSV.")
     ids = store.rows["id"].to_pylist()
-    rows = match_rows(paths, ids, path)
+    rows = _match_rows(paths, ids, path)
     if (rows < 0).all():
         raise CbmError(
             f"No row of {path} ({some(paths, 2)}) is an image of {store.path} ({some(ids, 2)}). "
@@ -168,7 +168,7 @@ def _values(sheet: Sheet, row: Row) -> list[int]:
     return values
 
 
-def match_rows(paths: list[str], ids: list[str], source: Path) -> np.ndarray:
+def _match_rows(paths: list[str], ids: list[str], source: Path) -> np.ndarray:
     """Each path's row, or -1. Either may have leading folders that the other lacks."""
     whole = {_tails(name)[0]: row for row, name in enumerate(ids)}
     ending = defaultdict(list)

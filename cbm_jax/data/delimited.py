@@ -120,8 +120,8 @@ class Sheet:
 
     def _rows(self, delimiter: str) -> Iterator[Row]:
         """Without empty rows, or empty cells at the end of a row."""
-        after_quote = re.compile(f'(?<=") +(?={delimiter}|$)')
-        lines = (after_quote.sub("", line[0]) for line in re.finditer(".*\n?", self.text))
+        quoted = re.compile(f'(?:^|(?<={delimiter})) *("[^"]*(?:""[^"]*)*") *')  # csv minds spaces
+        lines = (quoted.sub(r"\1", line[0]) for line in re.finditer(".*\n?", self.text))
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
         line = 1
         try:

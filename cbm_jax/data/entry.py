@@ -26,6 +26,8 @@ Parts = Mapping[str, np.ndarray | pa.Table]
 Compute = Callable[[range, progress.Advance], Parts]
 Shard = tuple[int, int]
 
+PARQUET = {"compression": "zstd", "write_page_checksum": True}
+
 _CHUNK_UNIT = 64
 _MOST_CHUNKS = 200
 
@@ -73,7 +75,7 @@ class Entry:
         if above is not None:
             wanted &= pc.field("score") > pa.scalar(above, pa.float32())
         with reading_saved(file := self.path / f"{name}.parquet"):
-            return pq.read_table(file, filters=wanted)
+            return pq.read_table(file, filters=wanted, page_checksum_verification=True)
 
 
 class PlannedEntry:
@@ -175,7 +177,7 @@ class PlannedEntry:
 def finished_chunks(folder: Path, kind: str) -> Iterator[tuple[Record, Entry, range]]:
     """Of unfinished entries: the recipe and origin, the chunk, and the most items that it has."""
     for plan_file in sorted(folder.glob(f"{kind}-*.partial/plan.json")):
-        plan = {"recipe": {}} | _read_record(plan_file, "origin", "chunk_size")
+        plan: Record = {"recipe": {}} | _read_record(plan_file, "origin", "chunk_size")
         for path in sorted(plan_file.parent.glob("[0-9]*")):
             yield plan, Entry(path), range(int(path.name), int(path.name) + plan["chunk_size"])
 
@@ -217,7 +219,7 @@ def _write_parts(folder: Path, parts: Parts) -> None:
         if isinstance(part, np.ndarray):
             _write_array(folder / f"{name}.npy", len(part), [part])
         else:
-            pq.write_table(part, folder / f"{name}.parquet", compression="zstd")
+            pq.write_table(part, folder / f"{name}.parquet", **PARQUET)
 
 
 def _write_array(target: Path, rows: int, pieces: Iterable[np.ndarray]) -> None:
@@ -238,6 +240,6 @@ def _join_arrays(chunks: list[Entry], target: Path) -> None:
 
 def _join_tables(chunks: list[Entry], target: Path) -> None:
     schema = chunks[0].table(target.stem).schema
-    with pq.ParquetWriter(target, schema, compression="zstd") as writer:
+    with pq.ParquetWriter(target, schema, **PARQUET) as writer:
         for chunk in chunks:
             writer.write_table(chunk.table(target.stem))

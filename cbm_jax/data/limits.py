@@ -1,6 +1,7 @@
 """How large an input may be, and whether work fits in memory. `docs/inputs.md` lists the limits."""
 
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path, PurePosixPath
 
 import psutil
@@ -22,7 +23,7 @@ def require_memory(nbytes: float, what: str, fix: str, *, on_device: bool = Fals
     What others use now does not count, so the answer does not change from run to run.
     `on_device` is for JAX's arrays on one device, which on a CPU are in the host's memory.
     """
-    limit, holder = min(psutil.virtual_memory().total, *_group_limits(), 2**63), "this machine"
+    limit, holder = _host_limit(), "this machine"
     if on_device:
         import jax
 
@@ -39,6 +40,11 @@ def require_memory(nbytes: float, what: str, fix: str, *, on_device: bool = Fals
 def in_bytes(count: float) -> str:
     power = sum(count >= 1024**power for power in range(1, 5))
     return f"{count / 1024**power:,.1f} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+@cache
+def _host_limit() -> int:
+    return min([psutil.virtual_memory().total, *_group_limits()])
 
 
 def _group_limits() -> Iterator[int]:

@@ -43,7 +43,7 @@ def decode(file: IO[bytes], name: str) -> Image.Image:
 def stored_frame(file: IO[bytes], name: str) -> tuple[tuple[int, int], int]:
     """The width and height before the picture is turned upright, and its EXIF orientation."""
     with _opened(file, name) as stored:
-        orientation = stored.getexif().get(ExifTags.Base.Orientation)
+        orientation = stored.getexif().get(ExifTags.Base.Orientation, 1)
         return stored.size, orientation if orientation in range(1, 9) else 1
 
 

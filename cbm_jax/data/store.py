@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cbm_jax.data.entry import Entry, PlannedEntry, Record
+from cbm_jax.data.entry import PARQUET, Entry, PlannedEntry, Record
 from cbm_jax.data.files import read_json, read_versioned, reading_saved, staged, write_json
 from cbm_jax.data.splits import SPLITS
 from cbm_jax.errors import CbmError
@@ -39,8 +39,8 @@ class Store:
             self.sizes: dict[str, int] = {name: manifest["splits"][name] for name in SPLITS}
             self.images: str | None = manifest["images"]
             count = sum(self.sizes.values())
-        with reading_saved(self.folder / "rows.parquet"):
-            self.rows: pa.Table = pq.read_table(self.folder / "rows.parquet")
+        with reading_saved(file := self.folder / "rows.parquet"):
+            self.rows: pa.Table = pq.read_table(file, page_checksum_verification=True)
             self.labels: np.ndarray = self.rows["label"].to_numpy()
             if len(self) != count or self.labels.max(initial=-1) >= len(self.classes):
                 raise ValueError("its rows are not those that manifest.json describes")
@@ -152,7 +152,7 @@ def _write_rows(
     try:
         with staged(folder) as draft:
             write_json(draft / "manifest.json", manifest)
-            pq.write_table(rows, draft / "rows.parquet", compression="zstd")
+            pq.write_table(rows, draft / "rows.parquet", **PARQUET)
     except OSError:
         if not Store.exists(folder):  # else another process was quicker
             raise

@@ -2,9 +2,11 @@
 
 import hashlib
 import io
+import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -38,7 +40,7 @@ class Prepared:
 
             builder = _builder(tfds, source, prepare)
             features = builder.info.features
-            pair = builder.info.supervised_keys or ("image", "label")
+            pair: Any = builder.info.supervised_keys or ("image", "label")
             kinds = (tfds.features.Image, tfds.features.ClassLabel)
             if not all(
                 isinstance(key, str) and key in features and isinstance(features[key], kind)
@@ -50,10 +52,8 @@ class Prepared:
                 )
             self._image, self._label = pair[:2]
             self._name = next((key for key in _NAMES if key in features), None)
-            wanted = dict.fromkeys(filter(None, (self._image, self._label, self._name)), True)
-            decoders = tfds.decode.PartialDecoding(
-                wanted, decoders={self._image: tfds.decode.SkipDecoding()}
-            )
+            pictures = [key for key, kind in features.items() if isinstance(kind, kinds[0])]
+            decoders = {key: tfds.decode.SkipDecoding() for key in pictures}
             self._splits = {
                 name: builder.as_data_source(name, decoders=decoders)
                 for name in map(str, builder.info.splits)
@@ -160,13 +160,16 @@ def _builder(tfds: Any, source: str, prepare: bool) -> Any:
     """TFDS would otherwise ask Google's servers about community data sets and prepared copies."""
     visibility = tfds.core.visibility
     with visibility.set_availables_tmp([visibility.DatasetType.TFDS_PUBLIC]):
-        builder = tfds.builder(source.removeprefix(PREFIX), try_gcs=False)
+        builder = tfds.builder(
+            source.removeprefix(PREFIX), try_gcs=False, data_dir=os.environ.get("TFDS_DATA_DIR")
+        )
     if not builder.is_prepared():
         if not prepare:
             raise CbmError(f"{source} is no longer in {builder.data_dir}. Set TFDS_DATA_DIR.")
         progress.say(f"Preparing {source} in {builder.data_dir}")
         offline = tfds.download.DownloadConfig(try_download_gcs=False)
-        builder.download_and_prepare(download_config=offline, file_format="array_record")
+        with redirect_stdout(sys.stderr):
+            builder.download_and_prepare(download_config=offline, file_format="array_record")
     if builder.info.file_format != tfds.core.FileFormat.ARRAY_RECORD:
         raise CbmError(
             f"{builder.data_dir} is not in the ArrayRecord format, so its rows cannot be read by "

@@ -5,16 +5,16 @@ import json
 import re
 import unicodedata
 from array import array
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from cbm_jax import progress
-from cbm_jax.data.attributes import match_rows
 from cbm_jax.data.boxes import Boxes
 from cbm_jax.data.concepts import ConceptSet, Vocabulary, concept_key, readable_class_name
-from cbm_jax.data.entry import Entry
+from cbm_jax.data.entry import Entry, Record
 from cbm_jax.data.files import read_text
 from cbm_jax.data.limits import MOST_LIST_BYTES
 from cbm_jax.data.listing import Images
@@ -50,7 +50,7 @@ def store_annotations(
     if not len(boxes.row):
         raise CbmError(f"No label in {root} is one of the concepts. Give the list that made them.")
     digest = hashlib.sha256(b"".join(column.tobytes() for column in boxes)).hexdigest()[:16]
-    recipe = {"model": None, "files": [digest], "prompts": "class", "floor": None}
+    recipe: Record = {"model": None, "files": [digest], "prompts": "class", "floor": None}
     recipe |= {"rows": folders[-1][1].stop, **vocabulary._asdict()}
     origin = {"model": None, "revision": None, "weights": digest, "threshold": _THRESHOLD}
     origin["floor"] = min(_THRESHOLD, round(float(boxes.score.min()), 3))
@@ -71,19 +71,19 @@ def _folders(root: Path) -> list[Path]:
     return [*found, val] if val.is_dir() else found
 
 
-def _read(folder: Path, count: int) -> Hits:
+def _read(folder: Path, size: int) -> Hits:
     names = {path.name for path in folder.glob("[!.]*.json")}
-    expected = [f"{index}.json" for index in range(count)]
+    expected = [f"{index}.json" for index in range(size)]
     if names != set(expected):
         odd = sorted(names - set(expected)) or [name for name in expected if name not in names]
         raise CbmError(
-            f"{folder} has {len(names):,} files, and the {count:,} images of its split need 0.json "
-            f"to {count - 1}.json ({some(odd, 3)} differ). Give the whole data set, as it is split."
+            f"{folder} has {len(names):,} files, and the {size:,} images of its split need 0.json "
+            f"to {size - 1}.json ({some(odd, 3)} differ). Give the whole data set, as it is split."
         )
     paths: list[str | None] = []
     labels: dict[str, int] = {}
     keys, numbers = array("i"), array("f")
-    with progress.track(f"Reading {folder.name}", count) as advance:
+    with progress.track(f"Reading {folder.name}", size) as advance:
         for index, name in enumerate(expected):
             path, hits = _read_file(folder / name)
             paths.append(path)
@@ -163,10 +163,7 @@ def _orders(hits: Hits, store: Store, rows: range) -> list[np.ndarray]:
     if "digest" not in store.rows.column_names:  # imported arrays
         return [np.array(rows)]
     if all(hits.paths):
-        paths = list(map(str, hits.paths))
-        found = match_rows(paths, [name.partition("/")[2] or name for name in ids], hits.folder)
-        if (found >= 0).all():
-            return [found + rows.start]
+        return [rows.start + _by_path(hits, ids)]
     if any(f"/{UNNAMED}" in name for name in ids):
         raise CbmError(
             f"TFDS shuffled {store.images}, and kept no names to restore the order of "
@@ -176,6 +173,23 @@ def _orders(hits: Hits, store: Store, rows: range) -> list[np.ndarray]:
     by_class = sorted(rows, key=lambda row: (store.labels[row], places[row - rows.start]))
     by_name = sorted(rows, key=lambda row: places[row - rows.start][1])
     return [np.array(order) for order in (by_class, rows, by_name)]
+
+
+def _by_path(hits: Hits, ids: list[str]) -> np.ndarray:
+    """The data set was elsewhere, so only as many last folders count as tell its images apart."""
+
+    def ending(path: object, depth: int) -> tuple[str, ...]:
+        return tuple(str(path).replace("\\", "/").split("/")[-depth:])
+
+    depth = next(n for n in count(1) if len({ending(name, n) for name in ids}) == len(set(ids)))
+    free = {ending(name, depth): at for at, name in enumerate(ids)}
+    found = np.array([free.pop(ending(path, depth), -1) for path in hits.paths])
+    if len(odd := np.flatnonzero(found < 0)):
+        raise CbmError(
+            f"{hits.folder / f'{odd[0]}.json'} is of {hits.paths[odd[0]]!r}, which is repeated or "
+            f"is not among the images ({some(ids, 2)}). Keep the data set's own folders and names."
+        )
+    return found
 
 
 def _as_fractions(boxes: Boxes, images: Images) -> Boxes:

@@ -46,7 +46,8 @@ class Known:
             if found := self._places.get(key(item)):
                 pairs[found[0]].append((item, found[1]))
         for number, own in pairs.items():
-            yield self._pieces[number], *np.array(own).T
+            which, places = np.array(own).T
+            yield self._pieces[number], which, places
 
 
 def known_rows(

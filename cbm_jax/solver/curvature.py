@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from cbm_jax import devices
+from cbm_jax.data.limits import require_memory
 from cbm_jax.data.table import Moments, apply_steps
 from cbm_jax.solver.design import Chunk, Design
 from cbm_jax.solver.loss import GROUP, Params, SparseParams, slot_group
@@ -37,6 +38,12 @@ def estimate_curvature(
     design: Design, chosen: WorkingSet, params: np.ndarray, moments: Moments, effort: int
 ) -> Curvature:
     """`effort` multiplies the size of the sample."""
+    require_memory(
+        2 * len(params) * chosen.capacity**2 * params.itemsize,
+        f"A step with {chosen.width:,} weights in each of {len(params):,} classes",
+        "Use a larger λ, or a smaller NEC.",
+        on_device=True,
+    )
     origin, std = map(chosen.by_slot, moments)
     count = effort * max(_SAMPLES_PER_SLOT * chosen.capacity, _LEAST_SAMPLES)
     marks = (np.arange(count, dtype=params.dtype) + 0.5) / count

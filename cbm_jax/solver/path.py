@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from cbm_jax.data.limits import require_memory
 from cbm_jax.errors import CbmError
 from cbm_jax.solver.head import Head
 from cbm_jax.solver.inputs import ClassWeight
@@ -51,6 +52,11 @@ def elastic_net_path(
         X, y, Options(l1_ratio, tol, max_iter, nonnegative, sample_weight, class_weight)
     )
     values = paper_lambdas(problem) if given is None else given
+    require_memory(
+        len(set(values)) * problem.null.params.weight.nbytes,
+        f"A path of {len(values):,} heads",
+        "Ask for fewer lambdas.",
+    )
     solutions = descend(problem, sorted(set(values), reverse=True))
     heads = {solution.lam: problem.head(solution) for solution in solutions}
     return [heads[lam] for lam in values]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from cbm_jax.data.limits import require_memory
 from cbm_jax.data.table import Table
 from cbm_jax.errors import CbmError, ConvergenceWarning, warn
 from cbm_jax.solver.design import Design
@@ -54,6 +55,11 @@ class Problem:
         self.options = options
         self.classes, labels, weights = classes_and_weights(
             y, len(table), options.sample_weight, options.class_weight
+        )
+        require_memory(
+            8 * len(self.classes) * table.width * table.dtype.itemsize,  # weights, gradients, steps
+            f"Solving for {len(self.classes):,} classes × {table.width:,} columns",
+            "Check that y holds classes, or use fewer columns.",
         )
         prior = np.log(np.bincount(labels, weights))
         zeros = np.zeros((len(prior), table.width), table.dtype)
