@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -52,7 +53,7 @@ def test_each_set_of_rows_is_kept_and_can_be_found(root, capsys):
 def test_a_new_picture_hardly_moves_the_held_out_fifth():
     names, labels = [f"{i}.jpg" for i in range(300)], np.arange(300) % 3
     held = [holdout_by_name(labels[:n], names[:n], 0.2) for n in range(30, 301)]
-    assert max((a != b[:-1]).sum() for a, b in zip(held, held[1:], strict=False)) == 1  # noqa: RUF007
+    assert max((a != b[:-1]).sum() for a, b in pairwise(held)) == 1
     assert np.bincount(labels[held[-1]]).tolist() == [20] * 3
 
 
@@ -145,3 +146,17 @@ def test_unfinished_work_is_kept_too_unless_the_weights_differ(root, models, ope
     backbone.origin["weights"] = "those of a newer revision"
     monkeypatch.setattr(stages, "load_backbone", lambda *_: backbone)
     assert embed() == 91
+
+
+@needs_torch
+def test_a_run_still_evaluates_after_its_images_have_changed(cbm, root, models):
+    out, store = root.parent / "run", root.parent / "store"
+    embed = ["--images", root, "--store", store, "--backbone", models.backbone.name]
+    cbm("run", *embed, "--method", "probe", "--out", out, "--set", "baselines=false")
+    before = (out / "metrics.json").read_text()
+    paint_images(root / "test", 2, seed=3)
+    cbm("embed", *embed)
+    (out / "metrics.json").unlink()
+    cbm("evaluate", out, "--no-baselines")
+    assert Store(store).sizes["test"] == 6
+    assert (out / "metrics.json").read_text() == before

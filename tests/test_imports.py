@@ -11,7 +11,7 @@ from helpers import COLOURS, paint_images
 from PIL import Image
 from safetensors.numpy import save_file
 
-from cbm_jax import CbmError
+from cbm_jax import CbmError, elastic_net_path
 from cbm_jax.data import limits
 from cbm_jax.data.annotations import read_labels
 from cbm_jax.data.arrays import read_array, read_bundle
@@ -142,6 +142,8 @@ def test_a_box_turns_with_its_picture(tmp_path, original, orientation):
 def test_annotations_that_do_not_suit_the_images_are_refused(tmp_path, original):
     original.write(BY_CLASS[1:] + BY_CLASS[:1])
     assert "do not suit their images" in original.run(status=2).err
+    original.write(BY_CLASS[:1] * 6, with_paths=True)
+    assert "1.json is of '/data/toy/blue/000.png'" in original.run(status=2).err
     original.write(BY_CLASS)
     (file := tmp_path / "notes/toy_val/3.json").write_text('[{"img_path": null}, {"label": "a"}]')
     assert "3.json (KeyError('logit'))" in original.run(status=2).err
@@ -161,11 +163,19 @@ def test_work_beyond_a_control_groups_memory_is_refused(tmp_path, monkeypatch, o
     (tmp_path / "own").write_text(own + "\n")
     monkeypatch.setattr(limits, "_GROUPS", tmp_path)
     monkeypatch.setattr(limits, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(limits, "_host_limit", limits._host_limit.__wrapped__)
     limits.require_memory(2**20, "This", "")
     with zipfile.ZipFile(tmp_path / "a.npz", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("a.npy", bytes(3 * 2**20))
     with pytest.raises(CbmError, match=r"about 3\.0 MiB of memory, and this machine allows 1\.0"):
         read_array(str(tmp_path / "a.npz"))
+
+
+def test_a_problem_that_cannot_fit_is_refused_before_it_starts():
+    """As when row numbers are passed as the labels."""
+    X = np.broadcast_to(np.float32(0), (10**5, 10**7))
+    with pytest.raises(CbmError, match=r"100,000 classes × 10,000,000 columns needs about .* TiB"):
+        elastic_net_path(X, np.arange(len(X)))
 
 
 def test_an_accelerator_has_its_own_limit(monkeypatch):

@@ -206,3 +206,31 @@ def test_pixels_without_a_set_range_are_not_guessed_at(tmp_path):
 def test_classes_that_differ_in_their_numbers_do_not_share_a_numbered_list():
     with pytest.raises(CbmError, match="both match '10 euro'"):
         ConceptSet(["a"], {"10 euro": ["a"]}).for_classes(["10_euro", "20_euro"])
+
+
+@needs_shared
+@pytest.mark.filterwarnings("ignore:Merged spellings")
+def test_every_published_list_reads():
+    files = (SHARED / "data" / "concept-files").glob("*.[tj]*")
+    found = {file.stem: read_concepts(file) for file in files}
+    assert len(found["cub_filtered"].concepts) == 684  # of 723 lines
+    assert len(found["imagenet_per_class"].classes) == 998
+    assert any("riḍā" in name for name in found["imagenet_filtered"].concepts)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("species,concept\ncat,tail", "no header with the columns 'class', 'concept'"),
+        ("class,concept\ncat,tail\n,paw", "line 3 lacks a class"),
+        ("class,concept\ncat,long, thin tail", "line 2 has 3 cells"),
+    ],
+)
+def test_a_concept_table_is_not_guessed_at(tmp_path, text, message):
+    with pytest.raises(CbmError, match=message):
+        read_concepts(written(tmp_path, "a.csv", text))
+
+
+def test_a_lone_concept_column_is_a_flat_list(tmp_path):
+    found = read_concepts(written(tmp_path, "a.csv", 'Concept\n"long, thin tail"\nNA\n'))
+    assert found == ConceptSet(["long, thin tail", "NA"], {})

@@ -16,7 +16,7 @@ from cbm_jax import CbmError, CbmWarning
 from cbm_jax.data.images import open_image
 from cbm_jax.data.sources import images_of, open_images
 from cbm_jax.data.store import Store
-from cbm_jax.pipeline.runs import SAMPLE_STORE
+from cbm_jax.pipeline.reopening import SAMPLE_STORE
 
 
 @pytest.fixture
@@ -170,6 +170,8 @@ def builder():
             features = {
                 "id": tfds.features.Text(),
                 "image": tfds.features.Image(),
+                "mask": tfds.features.Image(shape=(None, None, 1)),
+                "box": tfds.features.BBoxFeature(),
                 "label": tfds.features.ClassLabel(names=["red", "blue"]),
             }
             return tfds.core.DatasetInfo(
@@ -186,7 +188,11 @@ def builder():
             for i in range(size):
                 Image.new("RGB", (4, 4), (i, size, 0)).save(file := io.BytesIO(), "png")
                 label = -1 if split == "test" else i % 2
-                yield i, {"id": f"{split}_{i:05d}", "image": file.getvalue(), "label": label}
+                unused = {"mask": file.getvalue(), "box": tfds.features.BBox(0.0, 0.0, 1.0, 1.0)}
+                yield (
+                    i,
+                    {"id": f"{split}_{i:05d}", "image": file.getvalue(), "label": label} | unused,
+                )
 
     return Swatches
 
@@ -212,7 +218,7 @@ def test_tfds_says_what_is_wrong(builder, tmp_path, monkeypatch):
         open_images("tfds:swatchez")
     monkeypatch.setitem(sys.modules, "tensorflow", None)
     monkeypatch.setattr(builder, "_generate_examples", lambda *_: __import__("tensorflow"))
-    with pytest.raises(CbmError, match="pip install tensorflow$"):
+    with pytest.raises(CbmError, match=r"pip install tensorflow$"):
         open_images("tfds:swatches")
     monkeypatch.setitem(sys.modules, "tensorflow_datasets", None)
     with pytest.raises(CbmError, match=r"pip install .*\[tfds\]"):

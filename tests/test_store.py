@@ -46,7 +46,7 @@ def test_writers_at_the_same_time_leave_one_whole_entry(tmp_path):
 def test_import_keeps_every_value(cbm, tmp_path, planted):
     np.savez(tmp_path / "all.npz", **planted)
     cbm("import", tmp_path / "all.npz", "--store", tmp_path / "store")
-    sources = find_sources(Store(tmp_path / "store"))
+    sources = find_sources(Store(tmp_path / "store"), ("features", "labels"))
 
     def both(letter):
         return np.concatenate([planted[f"{letter}_train"], planted[f"{letter}_test"]])
@@ -64,7 +64,7 @@ def test_import_from_separate_files_holds_out_a_test_split(cbm, tmp_path, plante
     arrays = {"features": "x.npy", "labels": "rest.npz:y", "concept-labels": "rest.npz:c"}
     options = [f"--{option}={tmp_path / source}" for option, source in arrays.items()]
     cbm("import", *options, "--store", tmp_path / "store", "--dtype", dtype)
-    sources = find_sources(store := Store(tmp_path / "store"))
+    sources = find_sources(store := Store(tmp_path / "store"), ("features", "labels"))
     rows = [int(name.split("/")[1]) for name in store.rows["id"].to_pylist()]
     assert store.sizes == {"train": 320, "val": 0, "test": 80}
     assert [store.classes[label] for label in store.labels] == names[rows].tolist()
