@@ -1,0 +1,1 @@
+"""The HTML report: one file, which holds its data, styles and scripts."""

@@ -1,0 +1,63 @@
+"""The pictures that the page holds, within a budget of bytes."""
+
+import base64
+import io
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from PIL import Image
+
+from cbm_jax.data.sources import images_of
+from cbm_jax.data.store import Store
+from cbm_jax.errors import CbmError
+
+_LOSSLESS_SIDE = 48  # a smaller picture is shown enlarged, where artefacts would be too
+
+
+class Picture(NamedTuple):
+    url: str
+    size: tuple[int, int]
+
+
+class Album:
+    """Holds each row's picture once, at the size that it was first asked for."""
+
+    def __init__(self, store: Store, budget: int) -> None:
+        self.pictures: dict[int, Picture] = {}
+        self._room = budget
+        self._failures: dict[int, str] = {}
+        self._open: Callable[[int], Image.Image] | None = None
+        try:
+            self._open = images_of(store)
+        except CbmError as error:
+            self._absence = str(error)
+
+    def add(self, rows: Iterable[int], side: int) -> bool:
+        """Whether there was room for those of `rows` that can be opened."""
+        for row in rows:
+            if self._open is None or row in self.pictures or row in self._failures:
+                continue
+            if self._room <= 0:
+                return False
+            try:
+                self.pictures[row] = _encoded(self._open(row), side)
+                self._room -= len(self.pictures[row].url)
+            except CbmError as error:
+                self._failures[row] = str(error)
+        return True
+
+    def notes(self) -> Iterator[str]:
+        """Why pictures are missing, other than for want of room."""
+        if self._open is None:
+            yield f"There are no pictures: {self._absence}"
+        elif count := len(self._failures):
+            lead = "One picture is missing" if count == 1 else f"{count:,} pictures are missing"
+            yield f"{lead}{'. The first' * (count > 1)}: {next(iter(self._failures.values()))}"
+
+
+def _encoded(image: Image.Image, side: int) -> Picture:
+    image.thumbnail((side, side))
+    file = io.BytesIO()
+    image.save(file, "WEBP", quality=70, method=2, lossless=max(image.size) <= _LOSSLESS_SIDE)
+    url = "data:image/webp;base64," + base64.b64encode(file.getvalue()).decode()
+    return Picture(url, image.size)

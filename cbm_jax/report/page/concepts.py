@@ -1,0 +1,125 @@
+"""What the page says of each concept: its measures, top images and the detector's boxes."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from cbm_jax.data.boxes import Boxes
+from cbm_jax.data.entry import Record
+from cbm_jax.report.page.album import Album
+from cbm_jax.report.survey import EXAMPLES, Survey
+
+_MOST_DETAILED = 5000
+_MOST_BOXES = 4
+_SIDE, _CROWDED_SIDE, _CROWD = 176, 96, 1200
+_MEASURES = {
+    "val_auc": "AUC, validation",
+    "test_auc": "AUC, test",
+    "val_average_precision": "Average precision, validation",
+    "val_fit": "Fit to the image–text model, validation",
+    "train_positives": "Training images labelled with it",
+}
+_AUDITED = {
+    "class_variance": "Share of variance due to the class",
+    "within_class_auc": "AUC within a class",
+}
+
+
+class Hit(NamedTuple):
+    row: int
+    score: float
+    boxes: list[list[float]]
+    patch: int = -1
+
+
+def concept_content(survey: Survey, audit: Record | None, album: Album) -> Record:
+    """The concepts with the most weight are the first to get pictures."""
+    order = survey.by_use(survey.main)[:_MOST_DETAILED].tolist()
+    boxes = dict(_detections(survey))
+    strips = {
+        k: {"top": _top_images(survey, k, boxes.get(k)), "detected": _best_boxes(boxes.get(k))}
+        for k in order
+    }
+    rows = {k: [hit.row for hits in own.values() for hit in hits] for k, own in strips.items()}
+    side = _CROWDED_SIDE if len(set().union(*rows.values())) > _CROWD else _SIDE
+    pictured = next((at for at, k in enumerate(order) if not album.add(rows[k], side)), len(order))
+    audited = {row["concept"]: row for row in (audit or {}).get("concepts", [])}
+    return {
+        "names": survey.concepts,
+        "measures": list(_measures(survey, audited)),
+        "verdicts": [audited.get(name, {}).get("verdict") for name in survey.concepts],
+        "examples": {
+            k: {name: [_shown(survey, hit, album) for hit in hits] for name, hits in own.items()}
+            for k, own in strips.items()
+        },
+        "notes": list(_notes(survey, len(order), pictured)),
+    }
+
+
+def _notes(survey: Survey, detailed: int, pictured: int) -> Iterator[str]:
+    of_all = f"of the {len(survey.concepts):,} concepts, those with the most weight"
+    if detailed < len(survey.concepts):
+        yield f"To keep the page small, top images are listed for {detailed:,} {of_all}."
+    if pictured < detailed:
+        yield f"To keep the page small, it holds the pictures of {pictured:,} {of_all}."
+    if "labels" in survey.record["sources"] and survey.sources.labels is None:
+        yield "The store no longer holds the run's concept labels, so there are no boxes."
+
+
+def _measures(survey: Survey, audited: dict[str, Record]) -> Iterator[Record]:
+    held = survey.record["training"].get("by_concept", {})
+    columns = {key: held[key] for key in _MEASURES if key in held}
+    if audited:
+        columns |= {k: [audited.get(name, {}).get(k) for name in survey.concepts] for k in _AUDITED}
+    for key, values in columns.items():
+        yield {
+            "key": key,
+            "title": (_MEASURES | _AUDITED)[key],
+            "digits": 0 if key == "train_positives" else 3,
+            "values": [value and round(value, 3) for value in values],
+        }
+
+
+def _detections(survey: Survey) -> Iterator[tuple[int, Boxes]]:
+    """Each concept's boxes above the run's threshold, the best first."""
+    entry = survey.sources.labels
+    if entry is None or not entry.name.startswith("detections"):
+        return
+    boxes = Boxes.from_table(entry.table("boxes", survey.record["training"].get("threshold")))
+    boxes = boxes.take(np.lexsort((-boxes.score, boxes.concept)))
+    asked = {name: at for at, name in enumerate(entry.recipe["concepts"])}
+    starts = np.searchsorted(boxes.concept, np.arange(len(asked) + 1))
+    for k, name in enumerate(survey.concepts):
+        if (at := asked.get(name)) is not None:
+            yield k, boxes.take(slice(starts[at], starts[at + 1]))
+
+
+def _top_images(survey: Survey, concept: int, boxes: Boxes | None) -> list[Hit]:
+    columns = (column[:, concept].tolist() for column in survey.findings.examples)
+    return [
+        Hit(row, score, _corners(boxes, row), patch)
+        for score, row, patch in zip(*columns, strict=True)
+    ]
+
+
+def _best_boxes(boxes: Boxes | None) -> list[Hit]:
+    if boxes is None:
+        return []
+    firsts = np.sort(np.unique(boxes.row, return_index=True)[1])[:EXAMPLES]
+    best = boxes.take(firsts)
+    columns = zip(best.row.tolist(), best.score.tolist(), best.corners.tolist(), strict=True)
+    return [Hit(row, score, [corners]) for row, score, corners in columns]
+
+
+def _corners(boxes: Boxes | None, row: int) -> list[list[float]]:
+    return [] if boxes is None else boxes.corners[boxes.row == row][:_MOST_BOXES].tolist()
+
+
+def _shown(survey: Survey, hit: Hit, album: Album) -> list:
+    """Row, class, score and boxes: a list, as there can be 50,000 of them."""
+    boxes = []
+    if picture := album.pictures.get(hit.row):
+        corners = hit.boxes if hit.patch < 0 else [survey.patch_corners(picture.size)[hit.patch]]
+        boxes = np.round(corners, 3).tolist()
+    return [hit.row, int(survey.sources.store.labels[hit.row]), round(hit.score, 2), boxes]

@@ -1,0 +1,41 @@
+"""From a survey to the page's text."""
+
+from importlib.resources import files
+
+import jinja2
+from markupsafe import Markup
+
+from cbm_jax.data.entry import Record
+from cbm_jax.report.page import summary
+from cbm_jax.report.page.content import page_content
+from cbm_jax.report.survey import Survey
+
+# In this order: the scripts share one scope.
+_STYLES = ("base", "charts", "browse", "decision")
+_SCRIPTS = (
+    *("data", "model", "gates", "elements", "charts"),
+    *("overview", "decision", "decisions", "concepts", "classes", "main"),
+)
+
+
+def render(name: str, survey: Survey, audit: Record | None) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    return environment.from_string(_read("template.html")).render(
+        name=name,
+        metrics=survey.metrics,
+        headlines=list(summary.headlines(survey.metrics)),
+        results=summary.results(survey.metrics),
+        facts=summary.facts(survey),
+        settings=summary.settings(survey.record),
+        verdict=audit["verdict"] if audit else [],
+        content=page_content(survey, audit),
+        styles=[Markup(_read(f"styles/{own}.css")) for own in _STYLES],
+        scripts=[Markup(_read(f"scripts/{own}.js")) for own in _SCRIPTS],
+    )
+
+
+def _read(name: str) -> str:
+    return files(__package__).joinpath(name).read_text(encoding="utf-8")

@@ -1,0 +1,77 @@
+// The page's data, unpacked. `content.py` writes it.
+
+function unpack(text, Type = Float32Array) {
+  const binary = atob(text);
+  const bytes = new Uint8Array(binary.length);
+  for (let i = 0; i < binary.length; i++) bytes[i] = binary.charCodeAt(i);
+  return new Type(bytes.buffer);
+}
+
+const range = (length) => Array.from({ length }, (_, i) => i);
+const sum = (values) => values.reduce((total, value) => total + value, 0);
+const rowOf = (array, row, width) => array.subarray(row * width, (row + 1) * width);
+
+/** Dense, or in compressed rows. */
+class Matrix {
+  constructor({ height, width, values, columns, starts }) {
+    Object.assign(this, { height, width, values: unpack(values) });
+    this.starts = starts && unpack(starts, Int32Array);
+    this.columns = starts ? unpack(columns, Int32Array) : Int32Array.from(range(width));
+  }
+
+  row(row) {
+    if (!this.starts) return [this.columns, rowOf(this.values, row, this.width)];
+    const ends = this.starts.subarray(row, row + 2);
+    return [this.columns.subarray(...ends), this.values.subarray(...ends)];
+  }
+
+  /** The product with `vector`, plus `offset`. A dense matrix visits only the non-zero inputs. */
+  affine(vector, offset) {
+    const used = this.starts ? null : this.columns.filter((column) => vector[column] !== 0);
+    return Float64Array.from(offset, (total, row) => {
+      const [columns, values] = this.row(row);
+      if (used) for (const column of used) total += values[column] * vector[column];
+      else for (let i = 0; i < columns.length; i++) total += values[i] * vector[columns[i]];
+      return total;
+    });
+  }
+}
+
+const content = JSON.parse(document.getElementById("content").textContent);
+const { metrics, classes, concepts, images } = content;
+
+/** Sparse heads, the dense head, or a gated model's levels. */
+const heads = content.heads.map((head) => ({
+  ...head,
+  weights: new Matrix(head.weights),
+  bias: unpack(head.bias),
+  isSparse: /^\d+$/.test(head.key),
+}));
+const headOf = (key) => heads.find((head) => head.key === key);
+const isGated = "levels" in metrics;
+
+/** A class's non-zero weights, the largest by size first. */
+function weightsOfClass(head, label) {
+  const [columns, values] = head.weights.row(label);
+  return Array.from(columns, (column, i) => ({ concept: head.first + column, weight: values[i] }))
+    .filter(({ weight }) => weight !== 0)
+    .sort((a, b) => Math.abs(b.weight) - Math.abs(a.weight));
+}
+
+function weightOf(head, label, concept) {
+  const [columns, values] = head.weights.row(label);
+  return values[columns.indexOf(concept - head.first)] ?? 0;
+}
+
+/** For each concept, how many classes use it and their weights' total size. */
+function usage(head) {
+  const [count, size] = [0, 1].map(() => new Float64Array(concepts.names.length));
+  for (const label of classes.keys()) {
+    const [columns, values] = head.weights.row(label);
+    values.forEach((weight, i) => {
+      count[head.first + columns[i]] += weight !== 0;
+      size[head.first + columns[i]] += Math.abs(weight);
+    });
+  }
+  return { count, size };
+}

@@ -1,0 +1,105 @@
+// A gated model's draws, as `models/inference.py`, `discovery.py` and `gates.py` make them.
+
+const gated = content.gated && {
+  ...content.gated,
+  owners: content.gated.owners && new Matrix(content.gated.owners),
+  levels: Object.fromEntries(
+    Object.entries(content.gated.levels).map(([key, { patches, bars, scores, gates }]) => [
+      key,
+      { patches, bars: unpack(bars), scores: unpack(scores), gates: unpack(gates) },
+    ]),
+  ),
+};
+
+/** One level's scores, and each draw's indicators before any link. Both are patches × concepts. */
+function readLevel(head, image, edits) {
+  const { patches, bars, scores, gates } = gated.levels[head.key];
+  const { width } = head.weights;
+  const size = patches * width;
+  const logits = rowOf(gates, image, size).map((logit, i) => {
+    const value = edits.get(concepts.names[head.first + (i % width)]);
+    return value === undefined ? logit : (value ? 1 : -1) * gated.certain;
+  });
+  const draws = range(bars.length / size).map((draw) =>
+    logits.map((logit, i) =>
+      gated.softCutoff ? 1 / (1 + Math.exp(-logit)) : logit > bars[draw * size + i],
+    ),
+  );
+  return { head, patches, width, scores: rowOf(scores, image, size), draws };
+}
+
+/** How far each attribute is let through, given the whole image's indicators. */
+function linked(high) {
+  const { owners, link } = gated;
+  const [totals, counts] = [0, 1].map(() => new Float64Array(owners.width));
+  high.forEach((indicator, owner) => {
+    const [attributes, values] = owners.row(owner);
+    attributes.forEach((attribute, i) => {
+      totals[attribute] += indicator * values[i];
+      counts[attribute] += values[i];
+    });
+  });
+  if (link === "or") return totals.map((total) => Math.min(total, 1));
+  if (link === "classes") return totals.map((total) => total / owners.height);
+  const active = sum(high);
+  return totals.map((total, k) => total / Math.max(link === "owners" ? counts[k] : active, 1));
+}
+
+/** For each patch, the concepts that are active in most draws, the most similar first. */
+function activeNames({ head, patches, width, scores, draws }) {
+  const isActive = (i) =>
+    draws.filter((draw) => draw[i] > (gated.softCutoff ?? 0)).length > draws.length / 2;
+  return range(patches).map((patch) => {
+    const own = rowOf(scores, patch, width);
+    const names = range(width)
+      .filter((k) => isActive(patch * width + k))
+      .sort((a, b) => own[b] - own[a])
+      .map((k) => (own[k] < 0 ? "NOT " : "") + concepts.names[head.first + k]);
+    return { names, count: names.length };
+  });
+}
+
+/** One draw's logits, and for any class the scores that its weights were applied to. */
+function pool({ head, patches, width, scores }, indicators) {
+  const passed = Float64Array.from(scores, (score, i) => score * indicators[i]);
+  const inputs = range(patches).map((patch) => rowOf(passed, patch, width));
+  if (gated.pool === "mean") {
+    const input = meanOf(inputs);
+    return { logits: head.weights.affine(input, head.bias), inputFor: () => input };
+  }
+  const byPatch = inputs.map((input) => head.weights.affine(input, head.bias));
+  const best = classes.map((_, label) => argmax(byPatch.map((logits) => logits[label])));
+  return {
+    logits: Float64Array.from(best, (patch, label) => byPatch[patch][label]),
+    inputFor: (label) => inputs[best[label]],
+  };
+}
+
+function meanOf(vectors) {
+  return vectors[0].map((_, i) => sum(vectors.map((vector) => vector[i])) / vectors.length);
+}
+
+function replayGates(head, image, edits) {
+  const [high, low] = ["high", "low"].map(
+    (key) => key in gated.levels && readLevel(headOf(key), image, edits),
+  );
+  const level = head.key === "low" ? low : high;
+  if (level === low && gated.owners) {
+    low.draws = low.draws.map((indicators, draw) => {
+      const through = linked(high.draws[draw]);
+      return indicators.map((indicator, i) => indicator * through[i % low.width]);
+    });
+  }
+  const draws = level.draws.map((indicators) => pool(level, indicators));
+  const logits = meanOf(draws.map((draw) => draw.logits));
+  const best = argmax(logits);
+  return {
+    logits,
+    scoresFor: (label) => meanOf(draws.map((draw) => draw.inputFor(label))),
+    gates: {
+      uncertainty: draws.filter((draw) => argmax(draw.logits) !== best).length / draws.length,
+      image: high && activeNames(high)[0],
+      patches: level === low ? activeNames(low) : [],
+    },
+  };
+}

@@ -1,0 +1,94 @@
+"""The headline figures and the overview's tables, which the page shows without its scripts."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from cbm_jax.data.entry import Record
+from cbm_jax.methods.settings import dotted
+from cbm_jax.report.comparison import Grid
+from cbm_jax.report.survey import Survey
+from cbm_jax.report.tables import _GATED_ROWS, _LEVELS, anec_title, percent
+
+
+class Headline(NamedTuple):
+    value: float
+    title: str
+    is_baseline: bool = False
+
+
+def headlines(metrics: Record) -> Iterator[Headline]:
+    baselines = metrics.get("baselines", {})
+    if "levels" in metrics:
+        for level in reversed(metrics["levels"]):
+            yield Headline(metrics[f"accuracy_{level}"], f"Accuracy, {level} level")
+        finest = metrics["levels"][-1]
+        yield Headline(metrics[f"active_{finest}"], f"Gates open, {finest} level")
+    else:
+        nec = str(metrics["nec"])
+        yield Headline(metrics["accuracy"], f"Accuracy at NEC {nec}")
+        if metrics["anec_avg"] is not None and len(metrics["anec"]) > 1:
+            yield Headline(metrics["anec_avg"], "Mean over NECs")
+        if nec in (random := baselines.get("random", {}).get("anec", {})):
+            yield Headline(random[nec], f"Random CBL at NEC {nec}", is_baseline=True)
+    if "probe" in baselines:
+        yield Headline(baselines["probe"]["accuracy"], "Dense probe", is_baseline=True)
+
+
+def results(metrics: Record) -> Grid:
+    return _levels(metrics) if "levels" in metrics else _heads(metrics)
+
+
+def facts(survey: Survey) -> dict[str, str]:
+    """What the run was made from."""
+    record, metrics = survey.record, survey.metrics
+    found = {
+        "Images": ", ".join(f"{count:,} {split}" for split, count in metrics["images"].items()),
+        "Features": record["backbone"].get("model") or "imported",
+    }
+    if detector := record.get("detector"):
+        model = detector.get("model")
+        found["Concept labels"] = f"model-labelled by {model}" if model else "imported"
+    if dropped := record["training"].get("dropped_concepts"):
+        found["Concepts dropped in training"] = f"{len(dropped):,}, named in run.json"
+    if (auc := metrics.get("concepts", {}).get("val_auc")) is not None:
+        found["Mean concept AUC, validation"] = f"{auc:.3f}"
+    if "ncc" in metrics:
+        at = f"at NEC {metrics['nec']}"
+        found[f"Top reasons that are NOT, {at}"] = percent(metrics["not_reasons"])
+        found[f"Decisions changed by keeping 5 weights, {at}"] = percent(metrics["top5_changed"])
+    return found
+
+
+def settings(record: Record) -> dict[str, str]:
+    """Those that decide the model. Paths are left out, as the page may be sent to others."""
+    own = {k: v for k, v in record["config"].items() if k in ("seed", "train", "head")}
+    given = {key: value for key, value in dotted(own).items() if value is not None}
+    return {key: str(value) for key, value in (given | record.get("versions", {})).items()}
+
+
+def _heads(metrics: Record) -> Grid:
+    columns = {metrics["method"]: metrics}
+    if "baselines" in metrics:
+        columns["random CBL"] = metrics["baselines"]["random"]
+    rows = []
+    for nec in map(str, sorted({*map(int, metrics["anec"]), *metrics["unreached"]})):
+        evidence = ["", "", ""]
+        if head := metrics["heads"].get(nec):
+            kkt = f"{head['kkt']:.2g}" + ("" if head["converged"] else " (not converged)")
+            evidence = [f"{head['lam']:.2e}", f"{head['source_nec']:.1f}", kkt]
+        scores = (percent(own["anec"].get(nec), "not reached") for own in columns.values())
+        rows.append([nec, *scores, *evidence])
+    rows.append(["mean", *(percent(c["anec_avg"], "none") for c in columns.values()), "", "", ""])
+    if "accuracy_dense" in metrics:
+        rows.append(["dense", percent(metrics["accuracy_dense"]), *[""] * (len(columns) + 2)])
+    return Grid(anec_title(metrics), ["NEC", *columns, "λ", "NEC before pruning", "kkt"], rows)
+
+
+def _levels(metrics: Record) -> Grid:
+    levels = metrics["levels"]
+    rows = [
+        [name, *(percent(metrics.get(f"{key}_{level}")) for level in levels)]
+        for key, name in _GATED_ROWS.items()
+    ]
+    header = [metrics["method"], *(_LEVELS[level] for level in levels)]
+    return Grid("On the test split", header, [row for row in rows if any(row[1:])])
