@@ -49,7 +49,7 @@ class Album:
     def notes(self) -> Iterator[str]:
         """Why pictures are missing, other than for want of room."""
         if self._open is None:
-            yield f"There are no pictures: {self._absence}"
+            yield f"Pictures are missing: {self._absence}"
         elif count := len(self._failures):
             lead = "One picture is missing" if count == 1 else f"{count:,} pictures are missing"
             yield f"{lead}{'. The first' * (count > 1)}: {next(iter(self._failures.values()))}"

@@ -17,7 +17,7 @@ IMAGE_NUMBERS = 900_000
 PICTURE_BYTES = 9_000_000
 _SIDE = 320
 _CONFUSIONS = 5
-_TITLES = {"dense": "Dense", HIGH: "Whole image", LOW: "Patches"}
+_TITLES = {"dense": "Dense", HIGH: "Image", LOW: "Patch"}
 
 
 def page_content(survey: Survey, audit: Record | None) -> Record:

@@ -14,7 +14,8 @@ from cbm_jax.report.survey import Survey
 _STYLES = ("base", "charts", "browse", "decision")
 _SCRIPTS = (
     *("data", "model", "gates", "elements", "charts"),
-    *("overview", "decision", "decisions", "concepts", "classes", "main"),
+    *("patches", "intervention", "decision"),
+    *("overview", "gallery", "concepts", "classes", "main"),
 )
 
 

@@ -9,6 +9,8 @@ from cbm_jax.report.comparison import Grid
 from cbm_jax.report.survey import Survey
 from cbm_jax.report.tables import _GATED_ROWS, _LEVELS, anec_title, percent
 
+_SCOPES = {"high": "image level", "low": "patch level"}
+
 
 class Headline(NamedTuple):
     value: float
@@ -20,16 +22,16 @@ def headlines(metrics: Record) -> Iterator[Headline]:
     baselines = metrics.get("baselines", {})
     if "levels" in metrics:
         for level in reversed(metrics["levels"]):
-            yield Headline(metrics[f"accuracy_{level}"], f"Accuracy, {level} level")
+            yield Headline(metrics[f"accuracy_{level}"], f"Accuracy, {_SCOPES[level]}")
         finest = metrics["levels"][-1]
-        yield Headline(metrics[f"active_{finest}"], f"Gates open, {finest} level")
+        yield Headline(metrics[f"active_{finest}"], f"Gates open, {_SCOPES[finest]}")
     else:
         nec = str(metrics["nec"])
-        yield Headline(metrics["accuracy"], f"Accuracy at NEC {nec}")
+        yield Headline(metrics["accuracy"], f"Accuracy at NEC\N{NO-BREAK SPACE}{nec}")
         if metrics["anec_avg"] is not None and len(metrics["anec"]) > 1:
             yield Headline(metrics["anec_avg"], "Mean over NECs")
         if nec in (random := baselines.get("random", {}).get("anec", {})):
-            yield Headline(random[nec], f"Random CBL at NEC {nec}", is_baseline=True)
+            yield Headline(random[nec], "Random CBL", is_baseline=True)
     if "probe" in baselines:
         yield Headline(baselines["probe"]["accuracy"], "Dense probe", is_baseline=True)
 
@@ -45,6 +47,8 @@ def facts(survey: Survey) -> dict[str, str]:
         "Images": ", ".join(f"{count:,} {split}" for split, count in metrics["images"].items()),
         "Features": record["backbone"].get("model") or "imported",
     }
+    if patches := record["patches"]:
+        found["Patches"] = f"{patches['grid']} × {patches['grid']}, from {patches['mode']}"
     if detector := record.get("detector"):
         model = detector.get("model")
         found["Concept labels"] = f"model-labelled by {model}" if model else "imported"

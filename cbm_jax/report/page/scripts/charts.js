@@ -10,7 +10,9 @@ function roundTicks(low, high) {
   const unit = 10 ** Math.floor(Math.log10(rough));
   const step = unit * [1, 2, 5, 10].find((factor) => factor * unit >= rough);
   const first = Math.ceil(low / step);
-  return range(Math.floor(high / step) - first + 1).map((i) => +((first + i) * step).toPrecision(6));
+  return range(Math.floor(high / step) - first + 1).map(
+    (i) => +((first + i) * step).toPrecision(6),
+  );
 }
 
 function logTicks(low, high) {
@@ -41,7 +43,12 @@ function drawChart({ title, x, y, series, levels = [], marked }, width) {
   const { height, left, right, top, bottom } = CHART;
   const points = series.flatMap((own) => own.points);
   const heights = [...points.map((point) => point.y), ...levels.map((level) => level.y)];
-  const across = scale(x, points.map((point) => point.x), left, width - right);
+  const across = scale(
+    x,
+    points.map((point) => point.x),
+    left,
+    width - right,
+  );
   const up = scale(y, heights, height - bottom, top);
   const text = (x, y, anchor, ...words) => svg("text", { x, y, "text-anchor": anchor }, words);
   const rule = (value, kind) =>
@@ -64,10 +71,16 @@ function drawChart({ title, x, y, series, levels = [], marked }, width) {
   return svg(
     "svg",
     { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": title },
-    up.ticks.map((tick) => [rule(tick, "grid"), text(left - 8, up.at(tick) + 4, "end", formatY(tick))]),
-    across.ticks.map((tick) => text(across.at(tick), height - bottom + 18, "middle", formatX(tick))),
+    up.ticks.map((tick) => [
+      rule(tick, "grid"),
+      text(left - 8, up.at(tick) + 4, "end", formatY(tick)),
+    ]),
+    across.ticks.map((tick) =>
+      text(across.at(tick), height - bottom + 18, "middle", formatX(tick)),
+    ),
     text((left + width - right) / 2, height - 4, "middle", x.title),
-    marked && svg("line", { class: "marked", x1: markedAt, x2: markedAt, y1: top, y2: height - bottom }),
+    marked &&
+      svg("line", { class: "marked", x1: markedAt, x2: markedAt, y1: top, y2: height - bottom }),
     levels.map((level) => rule(level.y, "level")),
     series.map(curve).reverse(),
   );
@@ -92,5 +105,5 @@ const shareAxis = { most: 1, format: (share) => `${+(100 * share).toFixed(2)}%` 
 const penaltyAxis = {
   title: "λ, the strength of the penalty",
   log: true,
-  format: (lam) => (lam < 1e-3 ? lam.toExponential() : String(lam)),
+  format: (lam) => (lam < 1e-4 ? lam.toExponential() : String(lam)),
 };

@@ -11,7 +11,10 @@ function weightPath(head, label, weights) {
   if (path.length < 2 || !weights.length) return null;
   const series = weights.slice(0, PATH_CONCEPTS).map(({ concept }) => ({
     name: concepts.names[concept],
-    points: path.map((own) => ({ x: metrics.heads[own.key].lam, y: weightOf(own, label, concept) })),
+    points: path.map((own) => ({
+      x: metrics.heads[own.key].lam,
+      y: weightOf(own, label, concept),
+    })),
   }));
   const title = "The largest weights along the regularisation path";
   const marked = metrics.heads[head.key]?.lam;
@@ -31,7 +34,13 @@ function classDetail(head, label) {
   }));
   const bias = { name: "bias", value: head.bias[label], kind: "minor" };
   return [
-    el("h2", {}, classes[label], " ", size > 0 && el("small", {}, percent(classAccuracy(head, label)))),
+    el(
+      "h2",
+      {},
+      classes[label],
+      " ",
+      size > 0 && el("small", {}, percent(classAccuracy(head, label))),
+    ),
     quiet(`${whole(head.right[label])} of ${counted(size, "test image")} right ${atHead(head)}`),
     el("h3", {}, counted(weights.length, "non-zero weight")),
     bars([...rows, bias]),

@@ -22,7 +22,7 @@ function strip(title, hits) {
 
 function conceptDetail(head, k) {
   const [verdict, examples] = [concepts.verdicts[k], concepts.examples[k]];
-  const level = isGated && heads.findLast((own) => own.first <= k);
+  const level = isGated && levelOf(k);
   head = level || head;
   const measure = ({ title, digits, values }) =>
     el("div", {}, el("dt", {}, title), el("dd", {}, values[k]?.toFixed(digits) ?? "undefined"));
@@ -36,10 +36,15 @@ function conceptDetail(head, k) {
     el(
       "p",
       { class: "tags" },
-      level && el("span", { class: "tag" }, `${level.title}: ${level.key} level`),
+      level && el("span", { class: "tag" }, `${level.title} level`),
       verdict && el("span", { class: VERDICT_TAGS[verdict] ?? "tag" }, `Audit: ${verdict}`),
     ),
-    strip("Most activating test images", examples?.top),
+    strip(
+      isGated
+        ? `Most similar test ${level.key === "low" ? "patches" : "images"}`
+        : "Most activating test images",
+      examples?.top,
+    ),
     strip("The detector's most confident boxes", examples?.detected),
     el("h3", {}, `Used by ${counted(users.length, "class", "classes")} ${atHead(head)}`),
     bars(rows),
@@ -73,7 +78,7 @@ function conceptsView(section) {
 
   function aside(k) {
     if (order.value.endsWith("AUC")) return auc[k]?.toFixed(3) ?? "undefined";
-    if (isGated) return heads.findLast((own) => own.first <= k).title.toLowerCase();
+    if (isGated) return levelOf(k).title.toLowerCase();
     return use.count[k] ? counted(use.count[k], "class", "classes") : "unused";
   }
   const showItems = growingList(list, (k) =>
@@ -81,7 +86,9 @@ function conceptsView(section) {
   );
 
   function drawList() {
-    const found = range(concepts.names.length).filter((k) => matches(concepts.names[k], search.value));
+    const found = range(concepts.names.length).filter((k) =>
+      matches(concepts.names[k], search.value),
+    );
     showItems(found.sort(orders[order.value]));
   }
 

@@ -49,6 +49,7 @@ const heads = content.heads.map((head) => ({
 }));
 const headOf = (key) => heads.find((head) => head.key === key);
 const isGated = "levels" in metrics;
+const levelOf = (concept) => heads.findLast((head) => head.first <= concept);
 
 /** A class's non-zero weights, the largest by size first. */
 function weightsOfClass(head, label) {

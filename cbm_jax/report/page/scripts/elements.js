@@ -29,8 +29,11 @@ const signed = (value) => (value < 0 ? "−" : "+") + Math.abs(value).toFixed(2)
 const whole = (count) => count.toLocaleString("en");
 const counted = (count, one, many = `${one}s`) => `${whole(count)} ${count === 1 ? one : many}`;
 const matches = (name, query) => name.toLowerCase().includes(query.trim().toLowerCase());
-const atHead = (head) =>
-  head.isSparse ? `at NEC ${head.key}` : `in the ${head.key} ${isGated ? "level" : "head"}`;
+
+function atHead({ key, title, isSparse }) {
+  if (isSparse) return `at NEC ${key}`;
+  return isGated ? `at ${title.toLowerCase()} level` : "in the dense head";
+}
 
 const quiet = (...text) => el("p", { class: "quiet" }, text);
 const notes = (texts) => texts.map((text) => el("p", { class: "note" }, text));
@@ -42,7 +45,11 @@ function segmented(name, choices, chosen, choose, key = name) {
   const buttons = choices.map(([value, title]) =>
     el(
       "button",
-      { "aria-pressed": value === chosen, "data-key": `${key} ${value}`, onclick: () => choose(value) },
+      {
+        "aria-pressed": value === chosen,
+        "data-key": `${key} ${value}`,
+        onclick: () => choose(value),
+      },
       title,
     ),
   );
@@ -87,8 +94,17 @@ function picture(row, description, ...overlays) {
   if (!own) return el("span", { class: "picture absent" }, el("span", {}, description));
   const side = Math.max(...own.size);
   const [x, y] = own.size.map((length) => (1 - length / side) / 2);
-  const image = el("img", { src: own.url, alt: description, class: side < 64 ? "tiny" : undefined });
-  const frame = el("span", { class: "frame", style: placed([x, y, 1 - x, 1 - y]) }, image, overlays);
+  const image = el("img", {
+    src: own.url,
+    alt: description,
+    class: side < 64 ? "tiny" : undefined,
+  });
+  const frame = el(
+    "span",
+    { class: "frame", style: placed([x, y, 1 - x, 1 - y]) },
+    image,
+    overlays,
+  );
   return el("span", { class: "picture" }, frame);
 }
 
@@ -118,7 +134,13 @@ function listItem(view, index, isChosen, name, aside) {
 
 /** A list to choose from, beside what was chosen. */
 function browser(controls, list, remarks, detail) {
-  const side = el("div", { class: "side" }, el("div", { class: "controls" }, controls), list, remarks);
+  const side = el(
+    "div",
+    { class: "side" },
+    el("div", { class: "controls" }, controls),
+    list,
+    remarks,
+  );
   return el("div", { class: "browser" }, side, detail);
 }
 

@@ -27,7 +27,12 @@ function route() {
   fill(
     document.getElementById("heads"),
     el("span", { class: "quiet", "aria-hidden": true }, name),
-    segmented(name, heads.map(({ key, title }) => [key, title]), chosenHead.key, choose),
+    segmented(
+      name,
+      heads.map(({ key, title }) => [key, title]),
+      chosenHead.key,
+      choose,
+    ),
   );
   started.get(view)(chosenHead, Number.parseInt(index));
 }

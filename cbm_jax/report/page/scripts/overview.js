@@ -46,7 +46,7 @@ function sparsitySearch({ tried, wanted }) {
   const points = tried.map(({ active, accuracy }) => ({ x: active, y: accuracy }));
   return chartCard({
     title: "Accuracy against the share of open gates",
-    x: { ...shareAxis, title: "Open gates, with the share asked for", },
+    x: { ...shareAxis, title: "Open gates, with the share asked for" },
     y: shareAxis,
     series: [{ name: "validation", points: points.sort((a, b) => a.x - b.x) }],
     marked: wanted,

@@ -19,15 +19,24 @@ function decisionsView(section) {
 
   function tile(at) {
     const { row, label } = images[at];
-    const title = classes[label] + (isRight(at) ? "" : `, taken for ${classes[head.predicted[at]]}`);
+    const title =
+      classes[label] + (isRight(at) ? "" : `, taken for ${classes[head.predicted[at]]}`);
     const link = { href: `#decisions/${at}`, title, "aria-label": title, "data-key": at };
     const state = { "aria-current": at === chosen, tabindex: at === chosen ? 0 : -1 };
-    return el("a", { ...link, ...state, class: isRight(at) ? "" : "wrong" }, picture(row, classes[label]));
+    return el(
+      "a",
+      { ...link, ...state, class: isRight(at) ? "" : "wrong" },
+      picture(row, classes[label]),
+    );
   }
 
   function drawGallery() {
     const shown = range(images.length).filter(isShown);
-    const choices = [["all", "All"], ["right", "Right"], ["wrong", "Wrong"]];
+    const choices = [
+      ["all", "All"],
+      ["right", "Right"],
+      ["wrong", "Wrong"],
+    ];
     const choose = (value) => {
       outcome = value;
       refilter();
