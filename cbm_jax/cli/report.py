@@ -1,18 +1,26 @@
 """`cbm report`."""
 
+from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
 from cbm_jax.cli import options as o
 from cbm_jax.errors import CbmError
 
+
+class Suffix(StrEnum):
+    PNG = "png"
+    SVG = "svg"
+    PDF = "pdf"
+
+
 Figures = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Also save the papers' figures in this folder.")
 ]
 Format = Annotated[
-    Literal["png", "svg", "pdf"] | None,
+    Suffix | None,
     typer.Option("--format", help="Of the figures. [default: png]"),
 ]
 Head = Annotated[int | None, typer.Option(help="The head that the figures show. [default: 5]")]
@@ -49,7 +57,7 @@ def report(
     opened = Run(run, store)
     metrics = reports.saved_metrics(opened)
     if figures:
-        chosen = (suffix or "png", nec, image, concepts or ())
+        chosen = (suffix or Suffix.PNG, nec, image, concepts or ())
         paths = reports.write_figures(opened, metrics, figures, *chosen)
         o.show(f"The figures are in {figures}: {', '.join(path.name for path in paths)}")
     o.show(f"The report is {reports.write_report(opened, metrics)}")

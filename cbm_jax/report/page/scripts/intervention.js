@@ -29,6 +29,13 @@ function suggestions(head, labels) {
   return [...new Set([...owners, ...own.map(({ concept }) => concept)])];
 }
 
+/** The shortest first, so that typing a whole name always finds it. */
+function closest(head, query) {
+  return range(head.first + head.weights.width)
+    .filter((k) => matches(concepts.names[k], query))
+    .sort((a, b) => concepts.names[a].length - concepts.names[b].length);
+}
+
 function pythonCall(head, edits) {
   const inputs = { high: "", low: ", patches", dense: ', "dense"' }[head.key] ?? `, ${head.key}`;
   const pairs = [...edits].map(([name, on]) => `${JSON.stringify(name)}: ${on ? "True" : "False"}`);
@@ -42,9 +49,7 @@ function interventionPanel(edits, redraw) {
 
   function drawSwitches(head, labels) {
     const query = search.value.trim();
-    const found = query
-      ? range(head.first + head.weights.width).filter((k) => matches(concepts.names[k], query))
-      : suggestions(head, labels);
+    const found = query ? closest(head, query) : suggestions(head, labels);
     const row = (k) => {
       const weights = labels.map((label) => [classes[label], weightOf(head, label, k)]);
       const uses = weights
