@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from cbm_jax.models.fitted import ConceptModel
     from cbm_jax.models.gated import GatedModel
     from cbm_jax.models.saved import load
+    from cbm_jax.pipeline.banning import ban
+    from cbm_jax.pipeline.corrections import correct
     from cbm_jax.pipeline.sweeps import sweep
     from cbm_jax.solver.head import Head
     from cbm_jax.solver.nec import fit_at_nec
@@ -38,6 +40,8 @@ __all__ = [
     "Reason",
     "SweepResult",
     "anec",
+    "ban",
+    "correct",
     "elastic_net_path",
     "elastic_net_prox",
     "fit_at_nec",
@@ -57,6 +61,8 @@ _HOMES = {
     "Reason": "models.explanation",
     "SweepResult": "studies.sweep",
     "anec": "metrics.anec",
+    "ban": "pipeline.banning",
+    "correct": "pipeline.corrections",
     "elastic_net_path": "solver.path",
     "elastic_net_prox": "solver.penalty",
     "fit_at_nec": "solver.nec",

@@ -9,10 +9,13 @@ import typer
 
 from cbm_jax.cli import (
     anec,
+    ban,
     compare,
     concepts,
+    correct,
     demo,
     explain,
+    export,
     importing,
     precompute,
     run,
@@ -35,6 +38,9 @@ for command in (
     demo.demo,
     run.run,
     explain.explain,
+    correct.correct,
+    ban.ban,
+    export.export,
     anec.anec,
     sweep.sweep,
     compare.compare,

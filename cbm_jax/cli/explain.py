@@ -1,27 +1,71 @@
 """`cbm explain`."""
 
+from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from cbm_jax.cli import options as o
+from cbm_jax.errors import CbmError
+
+Format = StrEnum("Format", "text json csv")
+FigureFormat = StrEnum("FigureFormat", "png svg pdf")
+Paths = Annotated[
+    list[Path], typer.Argument(metavar="PATH...", help="Pictures, or folders of them.")
+]
+Head = Annotated[str | None, typer.Option(metavar="N|dense", help="The head to use. [default: 5]")]
+On = Annotated[
+    list[str] | None, typer.Option(metavar="CONCEPT", help="Take it as present. Repeatable.")
+]
+Off = Annotated[
+    list[str] | None, typer.Option(metavar="CONCEPT", help="Take it as absent. Repeatable.")
+]
 
 
 def explain(
     run: o.RunFolder,
-    images: Annotated[list[Path], typer.Argument(metavar="IMAGE...", help="Pictures to classify.")],
-    nec: Annotated[int | None, typer.Option(help="The head to use. [default: 5]")] = None,
+    paths: Paths,
+    nec: Head = None,
     top: Annotated[int, typer.Option(min=0, help="How many concepts to show.")] = 5,
+    on: On = None,
+    off: Off = None,
+    flip: Annotated[
+        bool, typer.Option("--flip", help="Find the fewest concept changes that alter the class.")
+    ] = False,
+    to: Annotated[str | None, typer.Option(metavar="CLASS", help="Flip to this class.")] = None,
+    form: Annotated[Format, typer.Option("--format", help="Of standard output.")] = Format.text,
+    figures: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Draw each decision into this folder.")
+    ] = None,
+    figure_format: Annotated[FigureFormat, typer.Option(help="Of --figures.")] = FigureFormat.png,
     checkpoint: o.Checkpoint = None,
     device: o.Device = None,
 ) -> None:
-    """Show a picture's class and the concepts that decided it."""
-    from cbm_jax import load
-    from cbm_jax.pipeline.explain import features_for
-    from cbm_jax.report.tables import explanation_table
+    """Show pictures' classes and the concepts that decided them."""
+    from cbm_jax.pipeline.explain import Question, draw_decisions, explain_files, picture_files
+    from cbm_jax.pipeline.reopening import Run
+    from cbm_jax.report.explanations import as_csv, as_json, as_terminal
 
-    explanations = load(run).explain(features_for(run, images, checkpoint, device), nec, top)
-    for image, explanation in zip(images, explanations, strict=True):
-        o.show(explanation_table(image.name, explanation))
-        o.show("")
+    if figures is not None and figures.is_file():
+        raise CbmError(f"{figures} is a file. Name a folder for --figures.")
+    own = Run(run)
+    question = Question.of(own.model, parse_head(nec), top, on or [], off or [], flip, to)
+    decisions = explain_files(own, picture_files(paths), question, checkpoint, device)
+    if form == Format.text:
+        for decision in decisions:
+            o.show(as_terminal(decision))
+    else:
+        print((as_json if form == Format.json else as_csv)(decisions), end="")
+    if figures is not None:
+        draw_decisions(own, decisions, figures, figure_format)
+
+
+def parse_head(text: str | None) -> int | Literal["dense"] | None:
+    if text is None:
+        return None
+    if text == "dense":
+        return "dense"
+    if not text.isdecimal():
+        raise CbmError(f"--nec takes one number, or dense, not {text!r}.")
+    return int(text)

@@ -9,13 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
+from scipy.sparse import csr_array
 
 from cbm_jax.data.table import Moments, Table
 from cbm_jax.errors import CbmError, some
 from cbm_jax.metrics.anec import default_nec
 from cbm_jax.models.concept_layer import ConceptLayer
 from cbm_jax.models.explanation import Explanation, Linear, Names, explain_scores
-from cbm_jax.models.naming import positions
+from cbm_jax.models.flips import Flip, fewest_switches
+from cbm_jax.models.naming import class_position, distinct, positions
 from cbm_jax.solver.head import Head
 
 Nec = int | Literal["dense"] | None
@@ -106,6 +108,29 @@ class ConceptModel:
             for _, rows in self._scores(features, values).batches()
             for scores, logits in zip(rows, head(rows), strict=True)
         ]
+
+    def flip(
+        self, features: Any, nec: Nec = None, *, to: Any = None, values: Values = None
+    ) -> list[Flip]:
+        """For each row, the fewest concepts to switch on or off for another class, or for `to`.
+
+        Each answer can be passed as `values`. It is empty if the row is of class `to` already, and
+        `None` if no switches would do. The concepts in `values` stay as they are set.
+        """
+        head, (names, name_of) = self._parts.head(nec), distinct(self.concepts)
+        target = None if to is None else class_position(to, self.classes)
+        held = [at for name in values or {} for at in positions(name, self.concepts)]
+        free = np.setdiff1d(np.flatnonzero(head.weight.any(axis=0)), held)
+        weight, shape = head.weight[:, free].astype(float), (len(free), len(names))
+        switches = self._parts.switches
+
+        def flip(scores: np.ndarray, logits: np.ndarray) -> Flip:
+            moves = ((state - scores)[free] for state in (switches.off, switches.on))
+            by_name = (csr_array((m, (np.arange(len(free)), name_of[free])), shape) for m in moves)
+            return fewest_switches(logits, np.stack([weight @ m for m in by_name]), names, target)
+
+        batches = self._scores(features, values).batches()
+        return [flip(*row) for _, rows in batches for row in zip(rows, head(rows), strict=True)]
 
     def _scores(self, features: Any, values: Values) -> Table:
         table = self._parts.scores(features)

@@ -1,18 +1,41 @@
-"""Finding a model's concepts by the names that a user types."""
+"""Finding a model's concepts and classes by the names that a user types."""
 
 import difflib
+from collections.abc import Callable
+from typing import Any
 
-from cbm_jax.data.concepts import concept_key
+import numpy as np
+
+from cbm_jax.data.concepts import concept_key, readable_class_name
 from cbm_jax.errors import CbmError, some
 
 
 def positions(name: str, concepts: list[str]) -> list[int]:
     """Where `name` is among `concepts`: as written, else but for case, article or punctuation."""
-    found = [i for i, concept in enumerate(concepts) if concept == name] or [
-        i for i, concept in enumerate(concepts) if concept_key(concept) == concept_key(str(name))
+    return _find(str(name), concepts, concept_key, "concept")
+
+
+def class_position(label: Any, classes: list[Any]) -> int:
+    """Likewise for a class, whose number prefix may be left out too."""
+    names = [str(name) for name in classes]
+    found = _find(str(label), names, lambda name: concept_key(readable_class_name(name)), "class")
+    if len(found) > 1:
+        raise CbmError(f"{label!r} could be {some(names[i] for i in found)}. Spell one exactly.")
+    return found[0]
+
+
+def distinct(names: list[str]) -> tuple[list[str], np.ndarray]:
+    """The different names, and where each of `names` is among those."""
+    index = {name: i for i, name in enumerate(dict.fromkeys(names))}
+    return list(index), np.array([index[name] for name in names])
+
+
+def _find(name: str, names: list[str], key: Callable[[str], str], what: str) -> list[int]:
+    found = [i for i, own in enumerate(names) if own == name] or [
+        i for i, own in enumerate(names) if key(own) == key(name)
     ]
     if not found:
-        close = difflib.get_close_matches(str(name), concepts, n=3)
-        hint = f"Did you mean {some(close)}?" if close else f"It has {some(concepts, 3)}."
-        raise CbmError(f"The model has no concept {name!r}. {hint}")
+        close = difflib.get_close_matches(name, names, n=3)
+        hint = f"Did you mean {some(close)}?" if close else f"It has {some(names, 3)}."
+        raise CbmError(f"The model has no {what} {name!r}. {hint}")
     return found

@@ -1,0 +1,30 @@
+"""`cbm ban`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cbm_jax.cli import options as o
+
+
+def ban(
+    run: o.RunFolder,
+    concepts: Annotated[list[str], typer.Argument(metavar="CONCEPT...", help="Those to remove.")],
+    out: Annotated[Path, typer.Option(help="The folder for the new run.")],
+    store: o.MovedStore = None,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Remove concepts from a run, and refit its heads."""
+    from cbm_jax.data.files import read_json
+    from cbm_jax.data.run_folder import METRICS, read_record
+    from cbm_jax.errors import some
+    from cbm_jax.pipeline import banning
+    from cbm_jax.report.tables import metrics_table, percent
+
+    banning.ban(run, concepts, out, store=store, overwrite=overwrite)
+    o.show(metrics_table(read_json(out / METRICS)))
+    if (run / METRICS).exists():
+        before = read_json(run / METRICS)
+        o.show(f"Before this ban: {percent(before['accuracy'])} at NEC {before['nec']}")
+    o.show(f"The run without {some(read_record(out)['banned'])} is in {out}")

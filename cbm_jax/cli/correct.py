@@ -1,0 +1,24 @@
+"""`cbm correct`."""
+
+from typing import Annotated
+
+import typer
+
+from cbm_jax.cli import options as o
+from cbm_jax.cli.explain import Head, parse_head
+
+
+def correct(
+    run: o.RunFolder,
+    truth: o.Truth = None,
+    nec: Head = None,
+    seed: Annotated[int, typer.Option(min=0, help="Decides the random order.")] = 0,
+    store: o.MovedStore = None,
+) -> None:
+    """Accuracy as concepts are set to their true values."""
+    from cbm_jax.pipeline import corrections
+    from cbm_jax.report.corrections import corrections_table
+
+    result = corrections.correct(run, truth, nec=parse_head(nec), seed=seed, store=store)
+    o.show(corrections_table(result))
+    o.show(f"{corrections.CORRECTIONS} and {corrections.CORRECTIONS_PLOT} are in {run}")

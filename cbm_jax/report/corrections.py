@@ -1,0 +1,44 @@
+"""Accuracy against the number of corrected concepts, as a table and as a plot."""
+
+from pathlib import Path
+
+from matplotlib.ticker import MaxNLocator, ScalarFormatter
+from rich.console import Group
+from rich.text import Text
+
+from cbm_jax.data.entry import Record
+from cbm_jax.report.plots import BLUE, GREY, ORANGE, drawing, percent_axis
+from cbm_jax.report.tables import percent, plain_table
+
+_ORDERS = {
+    "random": ("random order", GREY),
+    "uncertain": ("most uncertain first", BLUE),
+    "influential": ("most influential first", ORANGE),
+}
+_MOST_ON_A_LINEAR_AXIS = 30
+
+
+def corrections_table(result: Record) -> Group:
+    table = plain_table("corrected", *(_ORDERS[order][0] for order in result["accuracy"]))
+    for count, *row in zip(result["corrected"], *result["accuracy"].values(), strict=True):
+        table.add_row(str(count), *map(percent, row))
+    note = f"{result['labelled_images']:,} of {result['images']:,} test images have concept labels"
+    return Group(Text(_title(result), "bold"), table, Text(note))
+
+
+def plot_corrections(result: Record, path: Path) -> None:
+    with drawing(path, height=3.8) as axes:
+        for order, accuracy in result["accuracy"].items():
+            name, colour = _ORDERS[order]
+            axes.plot(result["corrected"], accuracy, "o-", c=colour, label=name, ms=4)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        if result["corrected"][-1] > _MOST_ON_A_LINEAR_AXIS:
+            axes.set_xscale("symlog", linthresh=1, linscale=0.3, subs=[])
+            axes.xaxis.set_major_formatter(ScalarFormatter())
+        axes.set(title=_title(result), xlabel="Concepts corrected in each image")
+        percent_axis(axes.yaxis)
+
+
+def _title(result: Record) -> str:
+    head = {None: "", "dense": " of the dense head"}.get(result["nec"], f" at NEC {result['nec']}")
+    return f"Test accuracy{head} with corrected concepts"

@@ -1,0 +1,85 @@
+"""Decisions about pictures, for the terminal, as JSON and as CSV."""
+
+import json
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rich.console import Group
+from rich.text import Text
+
+from cbm_jax.data.entry import Record
+from cbm_jax.data.files import write_csv
+from cbm_jax.models.explanation import Explanation, GatedExplanation
+from cbm_jax.models.flips import Flip
+from cbm_jax.report.tables import explanation_table
+
+_REASON_COLUMNS = ("concept", "score", "weight", "contribution")
+
+
+class Flipped(NamedTuple):
+    label: Any  # the class that `values` lead to; without them, the one that was asked for
+    values: Flip
+
+
+class Decision(NamedTuple):
+    file: Path
+    explanation: Explanation
+    flipped: Flipped | None = None  # if it was asked for
+
+    @property
+    def image(self) -> str:
+        """The path, with any bytes that are not UTF-8 spelled out."""
+        return str(self.file).encode(errors="backslashreplace").decode()
+
+
+def as_terminal(decision: Decision) -> Group:
+    lines = [flip_sentence(decision)] if decision.flipped else []
+    return Group(explanation_table(decision.image, decision.explanation), *map(Text, [*lines, ""]))
+
+
+def flip_sentence(decision: Decision) -> str:
+    assert decision.flipped is not None
+    (label, values), greedy = decision.flipped, isinstance(decision.explanation, GatedExplanation)
+    goal = "another class" if label is None else label
+    if values is None:
+        return f"{'A greedy search found no way to' if greedy else 'No switches'} make it {goal}"
+    if not values:
+        return f"It is {label} already"
+    how = "Found by a greedy search" if greedy else "The fewest changes"
+    changes = "; ".join(f"{name} {'on' if on else 'off'}" for name, on in values.items())
+    return f"{how}, to make it {label}: {changes}"
+
+
+def as_json(decisions: list[Decision]) -> str:
+    records = [
+        {"image": decision.image, **asdict(decision.explanation)}
+        | ({"flip": decision.flipped._asdict()} if decision.flipped else {})
+        for decision in decisions
+    ]
+    return json.dumps(records, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
+
+
+def as_csv(decisions: list[Decision]) -> str:
+    """A row for each picture. One with fewer reasons than another has empty cells."""
+    reasons = max(len(decision.explanation.reasons) for decision in decisions)
+    with tempfile.TemporaryDirectory() as folder:
+        write_csv(file := Path(folder, "rows.csv"), [_row(each, reasons) for each in decisions])
+        return file.read_text(encoding="utf-8")
+
+
+def _row(decision: Decision, reasons: int) -> Record:
+    facts = asdict(decision.explanation)
+    given, patches = facts.pop("reasons"), facts.pop("patches", ())
+    row = {"image": decision.image, **facts}
+    for i in range(reasons):
+        reason = given[i] if i < len(given) else {}
+        row |= {f"{column}_{i + 1}": reason.get(column) for column in _REASON_COLUMNS}
+    row |= {f"patch_{i + 1}": names for i, names in enumerate(patches)}
+    if decision.flipped:
+        label, values = decision.flipped
+        row |= {"flip_label": label, "flip_count": None if values is None else len(values)}
+        for column, state in (("flip_on", True), ("flip_off", False)):
+            row[column] = tuple(name for name, on in (values or {}).items() if on == state)
+    return {key: "; ".join(v) if isinstance(v, tuple) else v for key, v in row.items()}
