@@ -1,6 +1,7 @@
 """`cbm explain` on pictures, against the model on the store's arrays of the same pictures."""
 
 import csv
+import functools
 import json
 import shutil
 from xml.etree import ElementTree
@@ -28,20 +29,22 @@ def train(tmp_path_factory):
 
     root = tmp_path_factory.mktemp("explain")
     (root / "concepts.json").write_text(json.dumps(CONCEPTS))
-    shared = [
-        *("--images", paint_images(root / "images", 15), "--concepts", root / "concepts.json"),
-        *("--store", root / "store", "--backbone", tiny_models.vision(root / "backbone")),
-        *("--nec", 2, "--set=baselines=false", "--set=encode.grid=2"),
-    ]
+    images, backbone = paint_images(root / "images", 10), tiny_models.vision(root / "backbone")
     encoders = {name: getattr(tiny_encoders, name)(root / name) for name in ("clip", "siglip")}
 
-    def call(method, encoder="clip", *changes):
-        out = root / "-".join([method, encoder, *changes])
-        changes += (f"encode.model={encoders[encoder]}", *["train.epochs=5"] * (method != "probe"))
-        sets = [f"--set={change}" for change in changes]
-        with pytest.raises(SystemExit, match="0"):
-            main([str(arg) for arg in ["run", *shared, "--method", method, "--out", out, *sets]])
-        return Run(out), root / "images"
+    @functools.cache
+    def call(method, mode="crops"):
+        out, encoder = root / f"{method}-{mode}", encoders["siglip" if method == "labo" else "clip"]
+        changes = [f"encode.model={encoder}", f"encode.mode={mode}", "encode.grid=2"]
+        changes += [f"embed.backbone={backbone}"] if method == "probe" else ["train.epochs=60"]
+        own = ["--store", out / "store", "--method", method, *(f"--set={c}" for c in changes)]
+        for command in (
+            ["embed", "--images", images, "--concepts", root / "concepts.json"],
+            ["train", "--out", out, "--nec", 2],
+        ):
+            with pytest.raises(SystemExit, match="0"):
+                main([str(arg) for arg in [*command, *own]])
+        return Run(out), images
 
     return call
 
@@ -53,13 +56,13 @@ def stored_inputs(run, images, records):
 
 @pytest.mark.parametrize(
     "how",
-    [["probe"], ["labo"], ["cf-cbm"], ["cf-cbm", "siglip", "encode.mode=tokens"]],
+    [["probe"], ["labo"], ["cf-cbm"], ["cf-cbm", "tokens"]],
     ids=" ".join,
 )
 def test_a_folder_is_explained_as_the_stores_rows_are(cbm, train, how):
     run, images = train(*how)
     records = json.loads(cbm("explain", run.path, images, "--format", "json").out)
-    assert len(records) == 45
+    assert len(records) == 30
     expected = run.model.explain(**stored_inputs(run, images, records))
     assert [record["label"] for record in records] == [each.label for each in expected]
     logits = [record["logit"] for record in records]
@@ -157,7 +160,12 @@ def test_attributes_are_drawn_on_their_patches(odd_decision, tmp_path):
         return {t.text: np.array([t.get("x", 0), t.get("y", 0)], float) for t in texts}
 
     whole, centre = places("whole"), places("centre")
-    assert {*ODD, "=$y$ (50.0%)", "=$w$", "and 6 more"} <= set(whole)
+    assert {
+        *ODD,
+        "=$y$ (50.0%)",
+        "=$w$",
+    } <= set(whole)
+    assert f"and {len({*'abcdefghij'} - set(whole))} more" in whole
     for at, aspect in ((whole, 2), (centre, 1)):
         across, down = at["top right"] - at["top left"], at["bottom left"] - at["top left"]
         assert (across[1], down[0]) == pytest.approx((0, 0), abs=1)

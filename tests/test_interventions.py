@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -82,15 +83,15 @@ def test_flips_are_as_short_as_brute_force_finds(concepts, capfd):
 def test_a_flip_starts_from_the_set_concepts_and_keeps_them():
     rng = np.random.default_rng(1)
     model, X = random_model(rng, "pqrstuv"), np.float32(rng.normal(size=(20, 7)))
-    values = {"P": True, "q": -0.5}
+    favourite = Counter(name for flip in model.flip(X) for name in flip or ()).most_common(1)[0][0]
+    values = {favourite.upper(): 0.0}
     before, flips = model.predict(X, values=values), model.flip(X, values=values)
     assert sum(map(bool, flips)) > 10
-    assert any("p" in flip for flip in model.flip(X) if flip)
     for i in np.flatnonzero(flips):
-        assert not {"p", "q"} & set(flips[i])
+        assert favourite not in flips[i]
         assert model.predict(X, values=values | flips[i])[i] != before[i]
     assert model.flip(X[:1], values=dict.fromkeys("pqrstuv", True)) == [None]
-    with pytest.raises(CbmError, match="no class 'clas 1'. Did you mean 'class 1'"):
+    with pytest.raises(CbmError, match="Did you mean 'class 1'"):
         model.flip(X, to="clas 1")
 
 
@@ -166,8 +167,10 @@ def test_a_ban_drops_the_dense_head(planted_store, planted, tmp_path):
         load(tmp_path / "banned").predict(X, "dense")
 
 
-def test_a_ban_is_refused_where_no_head_can_be_refitted(cbm, gated, scenes, tmp_path):
-    lm4cv = trained(scenes.path, tmp_path / "lm4cv", "lm4cv", "train.epochs=1")
+def test_a_ban_is_refused_where_no_head_can_be_refitted(cbm, run, gated, tmp_path):
+    lm4cv, record = shutil.copytree(run, tmp_path / "lm4cv"), Run(run).record
+    record["config"] |= {"method": "lm4cv", "train": {}}
+    (lm4cv / "run.json").write_text(json.dumps(record))
     for own, message in ((gated, "has gates"), (lm4cv, "dictionaries")):
         assert message in cbm("ban", own, "trait 1", "--out", tmp_path / "x", status=2).err
     assert not (tmp_path / "x").exists()

@@ -9,6 +9,7 @@ import typer
 
 from cbm_jax.cli import (
     anec,
+    audit,
     ban,
     compare,
     concepts,
@@ -35,23 +36,27 @@ app = typer.Typer(
 )
 app.callback()(startup.cbm)
 for command in (
+    # A run, and what is done with one.
     demo.demo,
     run.run,
     explain.explain,
+    audit.audit,
     correct.correct,
     ban.ban,
     export.export,
+    # Studies.
     anec.anec,
     sweep.sweep,
     compare.compare,
     theory.theory,
+    # One stage at a time.
+    importing.import_,
     precompute.annotate,
     precompute.embed,
     run.train,
     run.evaluate,
 ):
-    app.command()(command)
-app.command("import")(importing.import_)
+    app.command(command.__name__.removesuffix("_"))(command)
 app.add_typer(concepts.app, name="concepts")
 
 

@@ -111,7 +111,7 @@ def flip_gates(
 
 
 def _greedy(image: GatedImage, start: np.ndarray, names: list[str], target: int | None) -> Flip:
-    """Make the change that helps most until the class flips, then undo those that are not needed."""
+    """Make the change that helps most until the class flips, then undo the needless ones."""
     first = int(image.logits(start[None]).argmax())
 
     def lead(states: States) -> np.ndarray:
