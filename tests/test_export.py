@@ -21,7 +21,6 @@ from cbm_jax.models.fitted import Parts, Switches
 from cbm_jax.models.inference import Inference
 from cbm_jax.models.saved import save
 from cbm_jax.pipeline import exports
-from cbm_jax.pipeline.reopening import Run
 
 MANUAL = (ROOT / "docs" / "export.md").read_text(encoding="utf-8")
 
@@ -44,9 +43,8 @@ def in_pytorch(cbm, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def call(model, function):
-        record = Run(ROOT / "tests" / "fixtures" / "format-1" / "run").record
-        del record["checkpoint"]
-        save(model, Path("run"), record)
+        record = dict.fromkeys(["store", "sources", "backbone", "patches", "training"])
+        save(model, Path("run"), record | {"config": {}})
         cbm("export", "run", "--out", "exported", "--no-activations")
         names = {}
         for block in re.findall(r"```py\n(.*?)```", MANUAL, re.DOTALL):

@@ -17,7 +17,7 @@ def export(
     store: o.MovedStore = None,
     overwrite: o.Overwrite = False,
 ) -> None:
-    """Write a run's model for PyTorch, spreadsheets and the ANEC-evaluator."""
+    """Write a run's model in files that other tools read."""
     from cbm_jax.pipeline import exports
     from cbm_jax.pipeline.reopening import Run
 
