@@ -7,16 +7,17 @@ import pytest
 from helpers import planted_arrays
 
 # Before JAX is imported. Tests and their subprocesses then share compilations, but not a user's.
-_cache = tempfile.TemporaryDirectory(prefix="cbm-jax-tests-")
-os.environ["CBM_JAX_CACHE"] = _cache.name
-os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name + "/compilations"
+_fresh = tempfile.TemporaryDirectory(prefix="cbm-jax-tests-")
+_cache = os.environ.setdefault("CBM_JAX_TEST_CACHE", _fresh.name)
+os.environ["CBM_JAX_CACHE"] = _fresh.name
+os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache + "/compilations"
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["COLUMNS"] = "120"
 
 
 def pytest_unconfigure():
-    _cache.cleanup()
+    _fresh.cleanup()
 
 
 class Outcome(NamedTuple):

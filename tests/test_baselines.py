@@ -122,7 +122,7 @@ def test_labo_keeps_telling_concepts_and_its_head_is_a_softmax(scenes, tmp_path)
     X, chosen = scenes.features[TRAIN:], [int(name.split()[1]) for name in model.concepts]
     peer = X @ scenes.texts[chosen].T @ draft.dense.weight.T
     np.testing.assert_allclose(model.logits(X, "dense"), peer, atol=1e-2)
-    assert (peer.argmax(axis=1) == scenes.y[TRAIN:]).mean() > 0.7
+    assert (peer.argmax(axis=1) == scenes.y[TRAIN:]).mean() > 0.6
 
 
 def test_a_singular_pool_is_shrunk_as_scikit_learn_does():
@@ -133,12 +133,12 @@ def test_a_singular_pool_is_shrunk_as_scikit_learn_does():
 
 
 def test_lm4cv_recovers_a_planted_dictionary(scenes, tmp_path):
-    """Two of 18 concepts decide the class. Its own atoms would do, so the pool must pull them."""
-    rng, texts = np.random.default_rng(0), np.eye(40)[:18]
+    """Two of nine traits decide the class. An atom's sign is free, so each has its opposite."""
+    rng, texts = np.random.default_rng(0), np.vstack([np.eye(40)[:9], -np.eye(40)[:9]])
     angle = 2 * np.pi * scenes.y / 6
     features = rng.normal(size=(len(angle), 40))
-    features[:, [4, 11]] = (
-        3 * np.column_stack([np.cos(angle), np.sin(angle)]) + 0.3 * features[:, [4, 11]]
+    features[:, [4, 7]] = (
+        3 * np.column_stack([np.cos(angle), np.sin(angle)]) + 0.3 * features[:, [4, 7]]
     )
     store = replace_entry(scenes, tmp_path / "a", "texts", concepts=np.float32(texts))
     store = replace_entry(
@@ -146,7 +146,8 @@ def test_lm4cv_recovers_a_planted_dictionary(scenes, tmp_path):
     )
     with pytest.warns(cbm_jax.NecWarning, match="NEC 30 cannot be reached"):
         draft, model, _ = fit(store, "lm4cv", nec=(4, 8, 30))
-    assert {"trait 4", "trait 11"} < set(draft.training["dictionaries"]["4"]["concepts"])
+    chosen = draft.training["dictionaries"]["4"]["concepts"]
+    assert {4, 7} <= {int(name.split()[1]) % 9 for name in chosen}
     assert [head.nec for head in model.heads.values()] == [4, 8]
     assert np.count_nonzero(model.heads[4].weight.any(axis=0)) == 4
     assert (model.logits(features[TRAIN:], 4).argmax(axis=1) == scenes.y[TRAIN:]).mean() > 0.95

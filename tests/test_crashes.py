@@ -116,5 +116,5 @@ def test_a_run_survives_a_failed_attempt_to_overwrite_it(tmp_path, trained, plan
     assert crash_worker.start(command, out, kill_at=3)().status == -signal.SIGKILL
     assert_same_run(out, whole, planted["X_test"])
     ended = crash_worker.start(command, out, most_bytes=100)()
-    assert ended.status != 0
+    assert ended.status == 2
     assert_same_run(out, whole, planted["X_test"])

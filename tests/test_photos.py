@@ -92,7 +92,7 @@ def test_run_explain_and_rerun(cbm, tmp_path, images, models, monkeypatch):
     refused = cbm("explain", out, images / "red/000.png", "--checkpoint", other, status=2)
     assert "other weights" in refused.err
 
-    monkeypatch.setattr(stages, "_needs_precompute_extra", None)  # loading any model would fail
+    monkeypatch.setattr(stages, "needs_precompute_extra", None)  # loading any model would fail
     assert cbm(*command, "--set", "train.epochs=30").out == first.out
 
 
@@ -174,7 +174,7 @@ def test_a_corrupt_picture_is_named_and_shifts_no_row(cbm, tmp_path, images, mod
     (images / "green/007.png").write_bytes(b"not a picture")
     outcome = cbm("embed", "--images", images, "--store", tmp_path / "store", *models.embed)
     assert "007.png is not a readable image" in outcome.err
-    sources = find_sources(Store(tmp_path / "store"), ("features", "labels"), ("crops",))
+    sources = find_sources(Store(tmp_path / "store"))
     readable = np.array(sources.features.array("readable"))
     assert sources.store.rows["id"].filter(~readable).to_pylist() == ["green/007.png"]
     clean, kept = (features_in(tmp_path / name)[readable] for name in ("clean", "store"))

@@ -182,7 +182,7 @@ def test_a_configs_paths_are_relative_to_it_and_options_win(tmp_path):
 @pytest.mark.parametrize("file", sorted(ROOT.glob("configs/*.toml")), ids=lambda file: file.stem)
 def test_the_papers_configs_are_valid_and_pin_the_authors_files(file):
     config = read_config(file, {})
-    for pinned in filter(None, (config.concepts, config.class_names)):
+    for pinned in (f for f in (config.concepts, config.class_names) if hasattr(f, "url")):
         assert "/376a768efbb4f534a05f7e1819c889a313a3043f/" in pinned.url
         if SHARED.is_dir():
             name = pinned.url.rsplit("/", 1)[1]

@@ -2,10 +2,12 @@
 
 import re
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 
 from cbm_jax import devices
 from cbm_jax.data.entry import Record
@@ -61,13 +63,22 @@ def write_run(path: Path, record: Record, arrays: dict[str, Any]) -> None:
     suffix = devices.gather_hosts(np.random.default_rng().integers(2**32, size=1)).flat[0]
     name = f"checkpoint-{suffix:08x}"
     path.mkdir(parents=True, exist_ok=True)
-    ocp.save(path.resolve() / name, arrays)
-    if not devices.is_main_host():
-        return
+    # Held to the end, or a second writer could delete this checkpoint before it is named.
+    with FileLock(path / ".run.lock") if devices.is_main_host() else nullcontext():
+        try:
+            ocp.save(path.resolve() / name, arrays)
+        except (OSError, ValueError) as error:
+            cause = " ".join(str(error).split())[:200]
+            raise CbmError(f"Cannot write to {path} ({cause}). Is the disk full?") from error
+        if devices.is_main_host():
+            _switch_to(path, name, record)
+
+
+def _switch_to(path: Path, checkpoint: str, record: Record) -> None:
     for derived in _DERIVED:
         (path / derived).unlink(missing_ok=True)
-    header = {"format": "cbm-jax run", "version": FORMAT_VERSION, "checkpoint": name}
+    header = {"format": "cbm-jax run", "version": FORMAT_VERSION, "checkpoint": checkpoint}
     write_json(path / "run.json", header | record)
     for folder in path.iterdir():
-        if _CHECKPOINT.fullmatch(folder.name) and folder.name != name:
+        if _CHECKPOINT.fullmatch(folder.name) and folder.name != checkpoint:
             shutil.rmtree(folder)

@@ -21,7 +21,7 @@ from cbm_jax.models.concept_layer import ConceptLayer, unit_length
 from cbm_jax.models.training import Job, Trained, epochs_for, train
 
 _STRONGEST = 5
-_ACTIVATION_CUTOFFS = {"clip": 0.25, "siglip": 0.02}
+_ACTIVATION_CUTOFFS = {"clip": 0.25, "siglip": 0.05}
 _PATIENT_STEPS = 50
 
 

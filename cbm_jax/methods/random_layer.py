@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic import PositiveInt
 
+from cbm_jax.data.limits import require_memory
 from cbm_jax.methods.base import TrainSettings, Trial
 from cbm_jax.methods.bottleneck import Bottleneck
 from cbm_jax.models.concept_layer import ConceptLayer
@@ -24,5 +25,6 @@ def _draw(trial: Trial) -> Bottleneck:
     lists = trial.dataset.sources.store.entries("detections", "labels", "texts", "truth")
     longest = max((len(entry.recipe["concepts"]) for entry in lists), default=0)
     width = trial.settings.width or longest or features
+    require_memory(8 * width * features, f"A layer of {width:,} concepts", "Lower train.width.")
     draws = np.random.default_rng(trial.seed).standard_normal((features, width), np.float32)
     return Bottleneck(ConceptLayer.linear(draws.T), [f"random {i}" for i in range(width)])

@@ -7,8 +7,10 @@ import jax
 import numpy as np
 
 from cbm_jax import devices
+from cbm_jax.data.limits import require_memory
 
 _SEGMENT_BYTES = 2**28
+_SMALLER = "Lower train.batch_size."
 
 
 class Examples(NamedTuple):
@@ -46,6 +48,8 @@ def segments(passes: Sequence[Examples], batch_size: int) -> Iterator[Segment]:
     batch_size = min(batch_size, size)
     batches = -(-size // batch_size)
     batch_bytes = batch_size * len(passes) * sum(leaf.nbytes for leaf in jax.tree.leaves(first))
+    what = f"A batch of {batch_size:,} examples"
+    require_memory(batch_bytes / devices.mesh().size, what, _SMALLER, on_device=True)
     room = min(_SEGMENT_BYTES, devices.memory_budget(mapped=True) / 2)
     count = -(-batches // max(1, int(room // batch_bytes)))
     length = -(-batches // count)

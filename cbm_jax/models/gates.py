@@ -4,7 +4,7 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 Link = Literal["or", "owners", "active", "classes"]
 
@@ -15,7 +15,7 @@ def logistic_noise(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
     return jnp.log(uniform / (1 - uniform))
 
 
-def relaxed(noisy_logits: Array, temperature: Array | float, straight_through: bool) -> Array:
+def relaxed(noisy_logits: Array, temperature: ArrayLike, straight_through: bool) -> Array:
     """Binary Concrete (Maddison, Mnih and Teh 2017); `straight_through` rounds only the value."""
     soft = jax.nn.sigmoid(noisy_logits / temperature)
     if not straight_through:

@@ -16,6 +16,7 @@ from jaxtyping import Array, Float
 
 from cbm_jax import devices, progress
 from cbm_jax.data.entry import Record
+from cbm_jax.data.limits import require_memory
 from cbm_jax.errors import CbmError
 from cbm_jax.metrics.ranking import listed
 from cbm_jax.models.batches import Epochs, Examples, Segment, row_shapes, segments
@@ -29,6 +30,7 @@ the step, which is `None` on validation.
 
 _VALIDATION_BATCH = 1024
 _TIMED_BATCHES = 32
+_COPIES = 5  # of the parameters: themselves, the best, the gradient and Adam's two moments
 
 
 class Tuning(NamedTuple):
@@ -142,6 +144,8 @@ def _start(jobs: list[Job]) -> tuple[_Program, _Fixed, Any]:
     for job in jobs:
         graph, params, buffers = nnx.split(job.model, nnx.Param, nnx.Not(nnx.Param))  # type: ignore[misc]
         rates = np.float32(job.learning_rate), np.float32(job.weight_decay)
+        size = len(jobs) * _COPIES * sum(leaf.nbytes for leaf in jax.tree.leaves(params))
+        require_memory(size, "Training", "Use fewer concepts or layers.", on_device=True)
         shapes = jax.eval_shape(_optimizer(*rates).init, params)
         adam = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), shapes)
         tuning = job.tuning and jax.tree.map_with_path(partial(_tuning_at, job), params)

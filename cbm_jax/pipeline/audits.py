@@ -4,10 +4,11 @@ from cbm_jax import devices, progress
 from cbm_jax.data import run_folder
 from cbm_jax.data.dataset import Wanted, choose_entry
 from cbm_jax.data.entry import Entry, Record
-from cbm_jax.data.files import write_json
+from cbm_jax.data.files import read_json, write_json
 from cbm_jax.errors import CbmError, some
 from cbm_jax.models.fitted import ConceptModel
 from cbm_jax.pipeline.reopening import Run
+from cbm_jax.pipeline.reports import write_report
 from cbm_jax.report.audit import verdict
 from cbm_jax.studies.audit import audit
 
@@ -25,6 +26,8 @@ def audit_run(run: Run, labels: str | None = None) -> Record:
     result = {"verdict": verdict(result), **result}
     if devices.is_main_host():
         write_json(run.path / run_folder.AUDIT, result)
+        if (metrics := run.path / run_folder.METRICS).exists():
+            write_report(run, read_json(metrics))
     return result
 
 

@@ -61,8 +61,9 @@ def stored_sources(config: Config, needs: Collection[str] | None = None) -> Sour
     wanted |= {role: Wanted(name) for role, name in config.use if name}
     if config.use.features == _EMBEDDINGS:
         needs = [_EMBEDDINGS if role == "features" else role for role in needs]
-    others = ([role for role in roles if role != "truth"] for roles in (needs, config.train.uses))
-    sources = find_sources(store, *others, wanted=wanted)
+    sources = find_sources(
+        store, set(needs) - {"truth"}, set(config.train.uses) - {"truth"}, wanted
+    )
     return sources._replace(truth=_truth(config, store, needs))
 
 
@@ -72,10 +73,8 @@ class Stages:
     def __init__(self, config: Config, shard: Shard = (0, 1)) -> None:
         names = read_names(local_path(config.class_names)) if config.class_names else None
         self.config, self.shard = config, shard
-        self.images, path = open_images(config.required("images"), names), config.store_path
-        if self.images.root and path.resolve().is_relative_to(self.images.root.resolve()):
-            raise CbmError(f"{path} would be inside the image folder. Name a place outside it.")
-        self.store = self.images.store_at(path)
+        self.images = open_images(config.required("images"), names)
+        self.store = self.images.store_at(config.store_path)
         self._precompute = Precompute(self.images, self.store, config.device, shard)
 
     @cached_property

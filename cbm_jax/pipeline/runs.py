@@ -19,6 +19,7 @@ from cbm_jax.models.saved import save
 from cbm_jax.pipeline.config import Config
 from cbm_jax.pipeline.fill import sources_for
 from cbm_jax.pipeline.reopening import Run
+from cbm_jax.pipeline.reports import write_report
 from cbm_jax.report.plots import plot_anec, plot_search
 from cbm_jax.studies import evaluation
 from cbm_jax.studies.baselines import baselines
@@ -89,7 +90,8 @@ def evaluate(run: Run, with_baselines: bool = True) -> Record:
         plot_anec(metrics, run.path / run_folder.PLOT)
     if "search" in metrics:
         plot_search(metrics["search"], run.path / run_folder.SPARSITY_PLOT)
-    write_json(run.path / run_folder.METRICS, metrics)
+    write_report(run, metrics)
+    write_json(run.path / run_folder.METRICS, metrics)  # last, as it marks the run as finished
     return metrics
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.ticker import NullLocator, PercentFormatter
-from rich.console import Group
+from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -17,7 +17,7 @@ _BLUES = LinearSegmentedColormap.from_list("blues", ["white", BLUE, "black"])
 
 
 def theory_tables(record: Record) -> Group:
-    parts = [
+    parts: list[RenderableType] = [
         Text(f"Random concepts imitating {_classifier(record)}", "bold"),
         Text(
             f"{record['dimension']:,} features of rank {record['rank']:,}; {record['draws']:,} "

@@ -76,7 +76,7 @@ def summarise(points: list[Point], results: list[Record]) -> SweepResult:
     scored = [] if gated else _reached_by_all(targets, results)
     trials, groups = [], defaultdict(list)
     for point, result in zip(points, results, strict=True):
-        scores = {}
+        scores: Record = {}
         for split in ("val", "test"):
             own = _gated_scores(result[split]) if gated else _scores(result[split], targets, scored)
             scores |= {f"{split}{suffix}": value for suffix, value in own.items()}

@@ -21,7 +21,8 @@ def draw_errors(basis: Eigenbasis, ks: np.ndarray, draws: int, seed: int) -> np.
         return errors
     # Outputs beyond the rank add columns but no information: their R has the same distances.
     targets = basis.targets / np.sqrt(basis.variance)
-    targets = np.linalg.qr(targets, mode="r") if len(targets) > basis.rank else targets
+    if len(targets) > basis.rank:
+        targets = np.asarray(np.linalg.qr(targets, mode="r"))
     scales = np.sqrt(basis.variances / basis.variances[0])
     problem = jax.device_put((scales.astype(np.float32), targets.astype(np.float32)))
 
