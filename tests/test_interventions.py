@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shutil
 from collections import Counter
 
@@ -19,6 +20,7 @@ from cbm_jax.models.explanation import Names
 from cbm_jax.models.fitted import Parts, Switches, parts_of
 from cbm_jax.models.forcing import flip_gates, gate_names, gated_images
 from cbm_jax.pipeline.reopening import Run
+from cbm_jax.report.corrections import plot_corrections
 from cbm_jax.studies import corrections
 
 
@@ -219,6 +221,14 @@ def test_influence_is_where_likely_classes_disagree_about_a_doubtful_concept():
     )
     influence = corrections._priorities(beliefs, weight, np.random.default_rng(0))[2]
     assert influence.argmax(axis=1).tolist() == [3, 2]
+
+
+def test_many_concepts_are_plotted_by_decades(tmp_path):
+    counts = [0, 1, 5, 50, 312]
+    result = {"nec": "dense", "corrected": counts, "accuracy": {"random": np.linspace(0.5, 1, 5)}}
+    plot_corrections(result, tmp_path / "curve.svg")
+    labels = re.findall(r"<!-- (\d+) -->", (tmp_path / "curve.svg").read_text())
+    assert labels == ["0", "1", "10", "100"]
 
 
 def test_no_order_sees_the_class(run):

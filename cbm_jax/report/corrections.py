@@ -33,7 +33,7 @@ def plot_corrections(result: Record, path: Path) -> None:
             axes.plot(result["corrected"], accuracy, "o-", c=colour, label=name, ms=4)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         if result["corrected"][-1] > _MOST_ON_A_LINEAR_AXIS:
-            axes.set_xscale("symlog", linthresh=1, linscale=0.3, subs=[])
+            axes.set_xscale("symlog", linthresh=1, linscale=0.3)
             axes.xaxis.set_major_formatter(ScalarFormatter())
         axes.set(title=_title(result), xlabel="Concepts corrected in each image")
         percent_axis(axes.yaxis)

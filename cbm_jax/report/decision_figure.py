@@ -70,7 +70,7 @@ def _draw_patches(
     cells = patch_corners(size, math.isqrt(len(patches)), frame)
     margin = 0.09 / np.array(inches)
     room = (cells[0, 2:] - cells[0, :2] - 2 * margin) * inches * 72 / _POINTS
-    columns, lines = max(8, int(room[0] / 0.58)), int(np.clip(room[1] / 2.2, 2, 6))
+    columns, lines = max(8, int(room[0] / 0.58)), int(np.clip(room[1] / 3, 2, 6))
     backing = {"boxstyle": "round,pad=0.3", "fc": "black", "ec": "none", "alpha": 0.65}
     for (x0, y0, x1, y1), names in zip(cells, patches, strict=True):
         for colour, thickness in (("black", 2.4), ("white", 1.2)):

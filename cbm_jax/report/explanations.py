@@ -48,7 +48,7 @@ def flip_sentence(decision: Decision) -> str:
     if not values:
         return f"It is {label} already"
     how = "Found by a greedy search" if greedy else "The fewest changes"
-    changes = "; ".join(f"{name} {'on' if on else 'off'}" for name, on in values.items())
+    changes = "; ".join(f"switch {'on' if on else 'off'} “{name}”" for name, on in values.items())
     return f"{how}, to make it {label}: {changes}"
 
 
