@@ -19,6 +19,7 @@ from cbm_jax.cli import (
     export,
     importing,
     precompute,
+    report,
     run,
     startup,
     sweep,
@@ -39,6 +40,7 @@ for command in (
     # A run, and what is done with one.
     demo.demo,
     run.run,
+    report.report,
     explain.explain,
     audit.audit,
     correct.correct,

@@ -36,7 +36,7 @@ def _to_any(deficits: np.ndarray, gains: Effects) -> list[tuple[int, int]] | Non
         return None
     own = gains[:, surplus[:, enough[0]].argmax()]
     chosen = np.argsort(-own.max(axis=0), kind="stable")[: enough[0] + 1]
-    return [(own[:, k].argmax(), k) for k in chosen]
+    return [(int(own[:, k].argmax()), k) for k in chosen]
 
 
 def _to_target(deficits: np.ndarray, gains: Effects, target: int) -> list[tuple[int, int]] | None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -77,10 +78,11 @@ def gated_images(
     soft = inference.mode == "probabilities"
     for at, batch in infer(network, inference, embeddings, rows):
         for i in range(at.stop - at.start):
-            readings = {k: Reading(own.scores[[i]], own.gates[[i]]) for k, own in batch.items()}
+            row: dict[str, Any] = jax.tree.map(itemgetter([i]), batch)
+            readings = {level: Reading(own.scores, own.gates) for level, own in row.items()}
             indicators = {
                 level: (expit(own.gates) if soft else own.gates > bars[level]).astype(np.float32)
-                for level, own in readings.items()
+                for level, own in row.items()
             }
             yield GatedImage(graph, state, readings, indicators, name_of)
 

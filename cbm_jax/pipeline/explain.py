@@ -117,7 +117,7 @@ def draw_decisions(run: Run, decisions: list[Decision], folder: Path, suffix: st
 
 
 def _decide(
-    model: Model, files: list[Path], inputs: dict[str, np.ndarray], question: Question
+    model: Model, files: list[Path], inputs: dict[str, Any], question: Question
 ) -> Iterator[Decision]:
     head: dict[str, Any] = {} if isinstance(model, GatedModel) else {"nec": question.nec}
     values = question.values
@@ -132,7 +132,7 @@ def _decide(
     for i, changes in enumerate(flips):
         label = question.to
         if changes:
-            row: dict[str, Any] = {name: array[[i]] for name, array in inputs.items()}
+            row = {name: array[[i]] for name, array in inputs.items()}
             label = model.predict(**row, **head, values=values | changes).item()
         yield Decision(files[i], explanations[i], Flipped(label, changes))
 
