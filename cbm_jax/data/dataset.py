@@ -23,7 +23,7 @@ _HOW_TO_MAKE = {
 
 
 class MissingEntryError(CbmError):
-    """The store has no entry of a kind that the method needs."""
+    """The store lacks something that the method needs."""
 
 
 class Sources(NamedTuple):

@@ -8,9 +8,8 @@ import optax
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from cbm_jax.data.dataset import Dataset, Sources
+from cbm_jax.data.dataset import Dataset, MissingEntryError, Sources
 from cbm_jax.data.table import Table
-from cbm_jax.errors import CbmError
 from cbm_jax.models.concept_layer import unit_length
 
 UNIT_LENGTH = Partial(unit_length)
@@ -41,7 +40,7 @@ class Texts(NamedTuple):
 def class_lists(sources: Sources, method: str) -> list[list[int]]:
     """The concepts of each class, by position."""
     if not (lists := sources.entry("texts").recipe["class_concepts"]):
-        raise CbmError(
+        raise MissingEntryError(
             f"{method} needs to know each class's concepts, and the store's are a flat list. Give "
             "a per-class concept file, or a matrix with --set class_attributes=FILE."
         )

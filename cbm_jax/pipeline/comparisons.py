@@ -1,5 +1,7 @@
 """A comparison from a config, with its tables and its plot."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from cbm_jax import devices
@@ -19,26 +21,19 @@ from cbm_jax.studies.comparison import compare_row
 def compare(config: Config) -> list[Record]:
     """A row for each method: the mean and deviation of its test measures."""
     out, asked = config.required("out"), config.compare
-    ready: dict[str, tuple[Config, Sources]] = {}
     rows = {name: _row_config(config, name) for name in asked.methods or asked.rows or METHODS}
-    for name, own in rows.items():
-        try:
-            sources = sources_for(own)
-            for role in own.train.needs:
-                sources.entry("features" if role == "embeddings" else role)
-            ready[name] = own, sources
-        except MissingEntryError as error:
-            if asked.methods or asked.rows:
-                raise CbmError(f"{name}: {error}") from error
-            warn(f"Left out {name}: {error}")
-    if not ready:
-        raise CbmError(f"{config.store_path} serves no method. Run `cbm embed` or `cbm import`.")
+    optional, ready = not (asked.methods or asked.rows), dict[str, Sources]()
+    for name, own in rows.items():  # all first, so that a mistake shows before hours of training
+        with _as_row(name, optional):
+            ready[name] = sources_for(own)
     summary, runs = [], []
-    for name, (own, sources) in ready.items():
-        with prefixed_warnings(name):
-            row, each = compare_row(name, own, sources, asked.seeds, out / "trials")
-        summary.append(row)
-        runs += each
+    for name, sources in ready.items():
+        with _as_row(name, optional), prefixed_warnings(name):
+            row, each = compare_row(name, rows[name], sources, asked.seeds, out / "trials")
+            summary.append(row)
+            runs += each
+    if not summary:
+        raise CbmError(f"{config.store_path} serves no method. Run `cbm embed` or `cbm import`.")
     if devices.is_main_host():
         write_csv(out / "runs.csv", runs)
         write_csv(out / "comparison.csv", summary)
@@ -47,6 +42,17 @@ def compare(config: Config) -> list[Record]:
                 draft.write_text(text, encoding="utf-8")
         plot_comparison(summary, out / "comparison.png")
     return summary
+
+
+@contextmanager
+def _as_row(name: str, optional: bool) -> Iterator[None]:
+    """A row that nobody asked for by name is left out if the store cannot serve it."""
+    try:
+        yield
+    except CbmError as error:
+        if not (optional and isinstance(error, MissingEntryError)):
+            raise CbmError(f"{name}: {error}") from error
+        warn(f"Left out {name}: {error}")
 
 
 def _row_config(config: Config, name: str) -> Config:

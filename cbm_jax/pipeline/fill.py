@@ -5,7 +5,7 @@ from functools import cached_property
 
 from cbm_jax.data.attributes import read_hierarchy, store_truth
 from cbm_jax.data.concepts import ConceptSet, Vocabulary, read_concepts, read_names
-from cbm_jax.data.dataset import Sources, Wanted, choose_entry, find_sources
+from cbm_jax.data.dataset import Sources, Wanted, choose_entry, find_sources, missing
 from cbm_jax.data.entry import Entry, Record, Shard
 from cbm_jax.data.sources import open_images
 from cbm_jax.data.store import Store
@@ -126,9 +126,12 @@ def _concept_set(vocabulary: Vocabulary, store: Store) -> ConceptSet:
 def _truth(config: Config, store: Store, needs: Collection[str]) -> Entry | None:
     if config.truth:
         return store_truth(store, config.truth)
-    if "truth" in needs or "truth" in config.train.uses:
-        return choose_entry(store, ("truth",), Wanted(config.use.truth), "use.truth")
-    return None
+    if "truth" not in (*needs, *config.train.uses):
+        return None
+    entry = choose_entry(store, ("truth",), Wanted(config.use.truth), "use.truth")
+    if entry is None and "truth" in needs:
+        raise missing(store, "truth")
+    return entry
 
 
 def _stated_recipes(config: Config, store: Store, needs: Collection[str]) -> dict[str, Record]:
