@@ -19,6 +19,7 @@ from cbm_jax.models.concept_layer import ConceptLayer
 from cbm_jax.models.explanation import Names
 from cbm_jax.models.fitted import Parts, Switches, parts_of
 from cbm_jax.models.forcing import flip_gates, gate_names, gated_images
+from cbm_jax.models.gated import network_of
 from cbm_jax.pipeline.reopening import Run
 from cbm_jax.report.corrections import plot_corrections
 from cbm_jax.studies import corrections
@@ -178,20 +179,14 @@ def test_a_ban_is_refused_where_no_head_can_be_refitted(cbm, run, gated, tmp_pat
     assert not (tmp_path / "x").exists()
 
 
-def accuracy_with_all_corrected(model, inputs, y, present):
-    predicted = [
-        model.predict(*(a[[i]] for a in inputs), values=dict(zip(model.concepts, row, strict=True)))
-        for i, row in enumerate(present)
-    ]
-    return np.mean(np.concatenate(predicted) == np.array(model.classes)[y])
-
-
 def test_corrections_lead_from_the_model_to_the_true_concepts(cbm, run, planted):
     shown = cbm("correct", run).out
     result, model = json.loads((run / "corrections.json").read_text()), load(run)
     X, y = planted["X_test"], planted["y_test"]
     before = np.mean(model.predict(X) == np.array(model.classes)[y])
-    after = accuracy_with_all_corrected(model, [X], y, planted["C_test"])
+    truths = (dict(zip(model.concepts, row, strict=True)) for row in planted["C_test"])
+    predicted = [model.predict(X[[i]], values=values)[0] for i, values in enumerate(truths)]
+    after = np.mean(predicted == np.array(model.classes)[y])
     assert before != after
     assert result["corrected"][-1] == model.heads[3].weight.any(axis=0).sum()
     for curve in result["accuracy"].values():
@@ -244,7 +239,16 @@ def test_corrections_of_gates(cbm, gated, scenes):
     result, model, rows = correct(gated), load(gated), Run(gated).dataset.test.rows
     inputs, y = (scenes.features[rows], scenes.patches[rows]), scenes.y[rows]
     before = np.mean(model.predict(*inputs) == np.array(model.classes)[y])
-    after = accuracy_with_all_corrected(model, inputs, y, scenes.present[rows])
+    network, inference = network_of(model)
+    readings = network.read({"high": inputs[0][:, None], "low": inputs[1]})
+    best_patch = np.arange(4)[:, None] == readings["low"].scores.argmax(axis=1)[:, None]
+    bars = [inference.bars(level, readings[level].gates.shape[1:]) for level in ("high", "low")]
+    logits = 0
+    for high, low in zip(*bars, strict=True):
+        shown = ((readings["low"].gates > low) | best_patch) & scenes.present[rows, None]
+        indicators = {"high": 1.0 * (readings["high"].gates > high), "low": 1.0 * shown}
+        logits += network.decide(readings, indicators)["low"].logits
+    after = np.mean(np.asarray(logits).argmax(axis=1) == y)
     assert before != after
     for curve in result["accuracy"].values():
         assert (curve[0], curve[-1]) == pytest.approx((before, after))

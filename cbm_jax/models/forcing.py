@@ -24,6 +24,7 @@ _AT_ONCE = 16
 
 States = Int[np.ndarray, "interventions names"]
 """1 opens the gates of a name, -1 shuts them, and 0 leaves them."""
+SOMEWHERE = 2  # the state that opens a gate in just the patch that is most similar
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,11 +50,14 @@ def _forced_logits(
 ) -> jax.Array:
     network = nnx.merge(graph, state)
 
+    def force(level: str, given: jax.Array) -> jax.Array:
+        scores = readings[level].scores
+        most_similar = scores == scores.max(axis=1, keepdims=True)
+        applies = jnp.where(given == SOMEWHERE, most_similar, given != 0)
+        return jnp.where(applies, given > 0, indicators[level])
+
     def under(given: jax.Array) -> jax.Array:
-        forced = {
-            level: jnp.where(given[name_of[level]], given[name_of[level]] > 0, own)
-            for level, own in indicators.items()
-        }
+        forced = {level: force(level, given[name_of[level]]) for level in indicators}
         return network.decide(readings, forced)[LOW if LOW in forced else HIGH].logits.mean(axis=0)
 
     with jax.default_matmul_precision("highest"):

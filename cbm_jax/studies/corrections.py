@@ -15,7 +15,7 @@ from cbm_jax.errors import CbmError
 from cbm_jax.methods.gated import level_embeddings
 from cbm_jax.models.explanation import Linear
 from cbm_jax.models.fitted import ConceptModel, Nec, Switches, parts_of
-from cbm_jax.models.forcing import GatedImage, gate_names, gated_images
+from cbm_jax.models.forcing import SOMEWHERE, GatedImage, gate_names, gated_images
 from cbm_jax.models.gated import GatedModel, network_of
 from cbm_jax.models.saved import Model
 
@@ -110,14 +110,15 @@ def _of_gates(model: GatedModel, sources: Sources, split: Split) -> Iterator[tup
 
 
 def _of_image(image: GatedImage, level: str, names: int) -> Beliefs:
-    """A concept is as likely as its most likely patch, and moves the patches' mean score."""
-    scores, chances = image.readings[level].scores, expit(image.readings[level].gates)
+    """An image's label says that some patch shows the concept, and not that all do."""
+    scores, chances = np.asarray(image.readings[level].scores), expit(image.readings[level].gates)
     chance = chances.max(axis=1)
-    opened, shut = (((state - chances) * scores).mean(axis=1) for state in (1, 0))
+    opened = np.take_along_axis((1 - chances) * scores, scores.argmax(1, keepdims=True), 1)[:, 0]
+    shut = (chances * scores).sum(axis=1)
 
     def predict(states: np.ndarray) -> np.ndarray:
         by_name = np.zeros((len(states), names), np.int8)
-        by_name[:, image.name_of[level]] = states[:, 0]
+        by_name[:, image.name_of[level]] = np.where(states[:, 0] > 0, SOMEWHERE, states[:, 0])
         return image.logits(by_name).argmax(axis=1, keepdims=True)
 
     logits = image.logits(np.zeros((1, names), np.int8))
