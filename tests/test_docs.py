@@ -19,13 +19,17 @@ def python_in(page):
 
 
 @pytest.mark.parametrize("page", list(filter(python_in, PAGES)), ids=lambda page: page.name)
-def test_python_examples_run(cbm, page, tmp_path, monkeypatch, planted_store, planted):
+def test_python_examples_run(cbm, page, tmp_path, monkeypatch, planted_store, planted, scenes):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(planted_store, "store")
     cbm("train", "--store", "store", "--out", "runs/a", "--nec", 5, "--set", "train.epochs=3")
     X, y = blobs()
     np.save("X.npy", X)
     names = {"X": X, "y": y, "X_test": X, "y_test": y, "features": planted["X_test"]}
+    if page.name == "cf-cbm.md":
+        options = ["--method", "cf-cbm", "--set", "train.epochs=3"]
+        cbm("train", "--store", scenes.path, "--out", "runs/cf", *options)
+        names |= {"embeddings": scenes.features, "patches": scenes.patches}
     for block in python_in(page):
         exec(block, names)
     assert names["cbm"].__name__ == "cbm_jax"

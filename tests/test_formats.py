@@ -19,8 +19,8 @@ FIXTURES = ROOT / "tests" / "fixtures"
 
 @pytest.fixture(params=sorted(FIXTURES.glob("format-*")), ids=lambda path: path.name)
 def saved(request, tmp_path):
-    """A copy of a run with its store, and the arrays that they were made from or gave."""
-    run = shutil.copytree(request.param / "run", tmp_path / "run")
+    """A copy of a run with its store and two runs beside it, and the arrays that they were made from or gave."""
+    run = shutil.copytree(request.param, tmp_path / "saved") / "run"
     return run, dict(np.load(request.param / "expected.npz"))
 
 
@@ -55,6 +55,20 @@ def test_the_run_predicts_and_evaluates_as_it_did(cbm, saved):
     cbm("evaluate", run, "--no-baselines")
     after = json.loads((run / "metrics.json").read_text())
     assert all(after[key] == before[key] for key in ("anec", "val_anec", "heads", "concepts"))
+
+
+def test_gated_and_dense_models_predict_as_they_did(saved):
+    run, expected = saved
+    opened = store.Store(run / "store")
+    (whole,), (patches,), (truth,) = map(opened.entries, ("embeddings", "patches", "truth"))
+    X, gated = whole.array("features")[60:], cbm_jax.load(run.with_name("gated"))
+    found = {
+        "gated": gated.logits(X, patches.array("patches")[60:]),
+        "dense": cbm_jax.load(run.with_name("dense")).logits(X, "dense"),
+        "truth": truth.array("values"),
+    }
+    for name, values in found.items():
+        np.testing.assert_allclose(values, expected[name], atol=1e-3)
 
 
 def test_a_recipe_keeps_its_entrys_name():

@@ -160,6 +160,11 @@ def test_a_ban_refits_the_heads_on_the_other_concepts(cbm, run, tmp_path):
         assert message in cbm("ban", *arguments, status=2).err
 
 
+def test_a_banned_run_is_not_taken_for_the_one_that_its_settings_give(cbm, run, tmp_path):
+    cbm("ban", run, "part 0", "--out", tmp_path)
+    assert "'part 0' banned" in cbm("run", "--out", tmp_path, status=2).err
+
+
 def test_a_ban_drops_the_dense_head(planted_store, planted, tmp_path):
     probe = trained(planted_store, tmp_path / "probe", "probe")
     with pytest.warns(CbmWarning, match="dense head"):

@@ -19,7 +19,7 @@ from cbm_jax.data.splits import SPLIT_OF_NAME, SPLITS
 from cbm_jax.data.store import Store
 from cbm_jax.errors import CbmError, some, warn
 
-_SUFFIX = re.compile(r"\.(avif|bmp|gif|jfif|jpe?g|p[bgp]m|png|tiff?|webp)", re.IGNORECASE)
+IMAGE_SUFFIX = re.compile(r"\.(avif|bmp|gif|jfif|jpe?g|p[bgp]m|png|tiff?|webp)", re.IGNORECASE)
 _STRAY = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
 
 
@@ -117,21 +117,21 @@ def _warn_if_classes_look_like_splits(root: Path, classes: list[str]) -> None:
 
 def _labelled_files(split: Path, ignored: list[Path]) -> Iterator[tuple[str, Path]]:
     for folder in _visible(split):
-        files = list(_files_under(folder)) if folder.is_dir() else []
-        images = [file for file in files if _SUFFIX.fullmatch(file.suffix)]
+        files = list(files_under(folder)) if folder.is_dir() else []
+        images = [file for file in files if IMAGE_SUFFIX.fullmatch(file.suffix)]
         ignored += sorted(set(files) - set(images)) if images else [folder]
         name = unicodedata.normalize("NFC", folder.name)
         yield from ((name, file) for file in images)
 
 
-def _files_under(folder: Path, depth: int = 0) -> Iterator[Path]:
+def files_under(folder: Path, depth: int = 0) -> Iterator[Path]:
     if depth > MOST_NESTED_FOLDERS:
         raise CbmError(
             f"{folder} is more than {MOST_NESTED_FOLDERS} folders deep in its class. Remove the "
             "link that leads back to its own folder, or move the images up."
         )
     for path in _visible(folder):
-        yield from _files_under(path, depth + 1) if path.is_dir() else [path]
+        yield from files_under(path, depth + 1) if path.is_dir() else [path]
 
 
 def _visible(folder: Path) -> list[Path]:

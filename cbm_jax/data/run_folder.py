@@ -22,7 +22,12 @@ CONCEPT_SCORES = "concepts.csv"
 SHIFTED = "shifted.json"
 AUDIT = "audit.json"
 REPORT = "report.html"
-_DERIVED = (METRICS, PLOT, SPARSITY_PLOT, CONCEPT_SCORES, SHIFTED, AUDIT, REPORT)
+CORRECTIONS = "corrections.json"
+CORRECTIONS_PLOT = "corrections.png"
+_DERIVED = (
+    *(METRICS, PLOT, SPARSITY_PLOT, CONCEPT_SCORES, REPORT),
+    *(SHIFTED, AUDIT, CORRECTIONS, CORRECTIONS_PLOT),
+)
 _KEYS = ("checkpoint", "config", "store", "sources", "backbone", "patches", "training", "model")
 _CHECKPOINT = re.compile(r"checkpoint-[0-9a-f]{8}(\.orbax-checkpoint-tmp.*)?")
 
@@ -36,6 +41,12 @@ def require_no_results(path: Path) -> None:
         raise CbmError(f"{path} is a file. Name a folder for --out.")
     if (path / METRICS).exists():
         raise CbmError(f"{path} already holds results. Name another --out, or pass --overwrite.")
+
+
+def way_to(store: Path, run: Path) -> str:
+    """As `run.json` names the store: one inside the run moves with it, and any other stays put."""
+    store, run = store.resolve(), run.resolve()
+    return (store.relative_to(run) if store.is_relative_to(run) else store).as_posix()
 
 
 def read_record(path: Path) -> Record:

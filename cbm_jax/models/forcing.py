@@ -99,11 +99,7 @@ def flip_gates(
     to: Any = None,
     values: Values = None,
 ) -> list[Flip]:
-    """For each image, gates to open or shut for another class, or for the class `to`.
-
-    The search is greedy, so fewer may do, and `None` means only that it found none within
-    `MOST_CHANGES`. The gates in `values` stay as they are set.
-    """
+    """See `GatedModel.flip`."""
     target = None if to is None else class_position(to, model.classes)
     count = len(model.logits(features, patches, values=values))  # which checks all three
     names, _ = gate_names(model)

@@ -86,6 +86,18 @@ class GatedModel:
             for row in range(len(batch[_finest(batch)].logits))
         ]
 
+    def flip(
+        self, features: Any = None, patches: Any = None, *, to: Any = None, values: Values = None
+    ) -> list[dict[str, bool] | None]:
+        """For each image, gates to open or shut for another class, or for the class `to`.
+
+        The search is greedy, so fewer may do, and `None` means only that it found none. The gates
+        in `values` stay as they are set.
+        """
+        from cbm_jax.models.forcing import flip_gates  # which builds on this class
+
+        return flip_gates(self, features, patches, to=to, values=values)
+
     def _explain(self, batch: dict[str, Outcome], row: int, top: int) -> GatedExplanation:
         def active(level: str) -> list[tuple[str, ...]]:
             if level not in batch:

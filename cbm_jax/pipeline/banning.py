@@ -102,10 +102,9 @@ def _record(source: Run, out: Path, kept: np.ndarray, banned: list[str]) -> Reco
     training = {key: value for key, value in record["training"].items() if key != "dense"}
     if columns := training.get("by_concept"):
         training["by_concept"] = {name: [own[i] for i in kept] for name, own in columns.items()}
-    store, here = source.store.path.resolve(), out.resolve()
     return record | {
         "config": record["config"] | {"out": out.as_posix()},
-        "store": (store.relative_to(here) if store.is_relative_to(here) else store).as_posix(),
+        "store": run_folder.way_to(source.store.path, out),
         "training": training,
         "banned": [*record.get("banned", []), *banned],
     }

@@ -7,7 +7,7 @@ from typing import Any
 from cbm_jax import devices
 from cbm_jax.data.dataset import MissingEntryError, Sources
 from cbm_jax.data.entry import Record
-from cbm_jax.data.files import staged, write_csv
+from cbm_jax.data.files import write_csv, write_text
 from cbm_jax.errors import CbmError, warn
 from cbm_jax.methods import METHODS
 from cbm_jax.methods.settings import dotted, validated, with_changes
@@ -37,9 +37,8 @@ def compare(config: Config) -> list[Record]:
     if devices.is_main_host():
         write_csv(out / "runs.csv", runs)
         write_csv(out / "comparison.csv", summary)
-        for suffix, text in ((".md", as_markdown(summary)), (".tex", as_latex(summary))):
-            with staged(out / f"comparison{suffix}") as draft:
-                draft.write_text(text, encoding="utf-8")
+        write_text(out / "comparison.md", as_markdown(summary))
+        write_text(out / "comparison.tex", as_latex(summary))
         plot_comparison(summary, out / "comparison.png")
     return summary
 

@@ -6,15 +6,13 @@ from cbm_jax import devices
 from cbm_jax.data.annotations import ConceptLabels, Truth, read_labels, read_true_labels
 from cbm_jax.data.entry import Record
 from cbm_jax.data.files import write_json
+from cbm_jax.data.run_folder import CORRECTIONS, CORRECTIONS_PLOT
 from cbm_jax.errors import CbmError
 from cbm_jax.models.fitted import Nec
 from cbm_jax.pipeline.explain import chosen_head
 from cbm_jax.pipeline.reopening import Run
 from cbm_jax.report.corrections import plot_corrections
 from cbm_jax.studies.corrections import correction_curves
-
-CORRECTIONS = "corrections.json"
-CORRECTIONS_PLOT = "corrections.png"
 
 
 def correct(

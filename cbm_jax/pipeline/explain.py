@@ -10,7 +10,7 @@ import numpy as np
 
 from cbm_jax import progress
 from cbm_jax.data.entry import changed_preprocessing, require_same_weights
-from cbm_jax.data.images import _SUFFIX, _files_under, open_image
+from cbm_jax.data.images import IMAGE_SUFFIX, files_under, open_image
 from cbm_jax.errors import CbmError, some, warn
 from cbm_jax.metrics.anec import default_nec
 from cbm_jax.models.fitted import Nec, parts_of
@@ -77,8 +77,8 @@ def picture_files(paths: Sequence[Path]) -> list[Path]:
         if not path.is_dir():
             files.append(path)
             continue
-        found = list(_files_under(path))
-        if not (pictures := [file for file in found if _SUFFIX.fullmatch(file.suffix)]):
+        found = list(files_under(path))
+        if not (pictures := [file for file in found if IMAGE_SUFFIX.fullmatch(file.suffix)]):
             raise CbmError(f"{path} holds no pictures. Check the path.")
         if others := sorted(set(found) - set(pictures)):
             warn(f"Ignored in {path}, as not images: {some(file.name for file in others)}.")

@@ -49,7 +49,6 @@ def train(config: Config, sources: Sources, overwrite: bool) -> Run:
     (draft,) = METHODS[config.method].fit([trial], None)
     model = draft.finish(trial.dataset, config.head)
 
-    store, here = sources.store.path.resolve(), out.resolve()
     # Without images no model ran: `backbone` and `detector` say what made the store.
     unused = {"sweep", "compare"} | (
         set() if config.images else {"preset", "embed", "annotate", "encode"}
@@ -59,7 +58,7 @@ def train(config: Config, sources: Sources, overwrite: bool) -> Run:
         "versions": {"cbm-jax": __version__, "python": platform.python_version()}
         | {name: version(name) for name in _LIBRARIES},
         "devices": [device.device_kind for device in jax.devices()],
-        "store": (store.relative_to(here) if store.is_relative_to(here) else store).as_posix(),
+        "store": run_folder.way_to(sources.store.path, out),
         "sources": sources.identity(),
         "backbone": sources.features.origin,
         "detector": sources.labels.origin if sources.labels else None,
@@ -101,6 +100,11 @@ def _is_trained(out: Path, wanted: Record) -> bool:
         run_folder.require_no_results(out)
         return False
     run = Run(out)
+    if banned := run.record.get("banned"):
+        raise CbmError(
+            f"{out} holds a run with {some(banned)} banned. Name another --out, or pass "
+            "--overwrite."
+        )
     held = dotted(run.experiment.experiment() | {"sources": run.record["sources"]})
     if changed := [key for key, value in dotted(wanted).items() if held.get(key) != value]:
         raise CbmError(

@@ -1,7 +1,6 @@
 """Decisions about pictures, for the terminal, as JSON and as CSV."""
 
 import json
-import tempfile
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ from rich.console import Group
 from rich.text import Text
 
 from cbm_jax.data.entry import Record
-from cbm_jax.data.files import write_csv
+from cbm_jax.data.files import csv_text
 from cbm_jax.models.explanation import Explanation, GatedExplanation
 from cbm_jax.models.flips import Flip
 from cbm_jax.report.tables import explanation_table
@@ -64,9 +63,7 @@ def as_json(decisions: list[Decision]) -> str:
 def as_csv(decisions: list[Decision]) -> str:
     """A row for each picture. One with fewer reasons than another has empty cells."""
     reasons = max(len(decision.explanation.reasons) for decision in decisions)
-    with tempfile.TemporaryDirectory() as folder:
-        write_csv(file := Path(folder, "rows.csv"), [_row(each, reasons) for each in decisions])
-        return file.read_text(encoding="utf-8")
+    return csv_text([_row(each, reasons) for each in decisions])
 
 
 def _row(decision: Decision, reasons: int) -> Record:
