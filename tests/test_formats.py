@@ -19,7 +19,7 @@ FIXTURES = ROOT / "tests" / "fixtures"
 
 @pytest.fixture(params=sorted(FIXTURES.glob("format-*")), ids=lambda path: path.name)
 def saved(request, tmp_path):
-    """A copy of a run with its store and two runs beside it, and the arrays that they were made from or gave."""
+    """A copy of a run, its store and two more runs beside it, with the arrays expected of them."""
     run = shutil.copytree(request.param, tmp_path / "saved") / "run"
     return run, dict(np.load(request.param / "expected.npz"))
 

@@ -18,7 +18,7 @@ from cbm_jax.data.table import Moments
 from cbm_jax.models.concept_layer import ConceptLayer
 from cbm_jax.models.explanation import Names
 from cbm_jax.models.fitted import Parts, Switches, parts_of
-from cbm_jax.models.forcing import flip_gates, gate_names, gated_images
+from cbm_jax.models.forcing import gate_names, gated_images
 from cbm_jax.models.gated import network_of
 from cbm_jax.pipeline.reopening import Run
 from cbm_jax.report.corrections import plot_corrections
@@ -116,7 +116,7 @@ def test_gated_flips_flip(gated, scenes, to):
     model, values, found = load(gated), {"trait 9": False}, []
     for i in range(6):
         inputs = scenes.features[[i]], scenes.patches[[i]]
-        (flip,) = flip_gates(model, *inputs, to=to, values=values)
+        (flip,) = model.flip(*inputs, to=to, values=values)
         if flip is not None:
             before, after = (model.predict(*inputs, values=values | v)[0] for v in ({}, flip))
             assert after == to if to else after != before

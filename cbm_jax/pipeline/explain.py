@@ -14,7 +14,7 @@ from cbm_jax.data.images import IMAGE_SUFFIX, files_under, open_image
 from cbm_jax.errors import CbmError, some, warn
 from cbm_jax.metrics.anec import default_nec
 from cbm_jax.models.fitted import Nec, parts_of
-from cbm_jax.models.forcing import flip_gates, gate_names
+from cbm_jax.models.forcing import gate_names
 from cbm_jax.models.gated import GatedModel
 from cbm_jax.models.naming import class_position, positions
 from cbm_jax.models.saved import Model
@@ -126,7 +126,7 @@ def _decide(
         yield from map(Decision, files, explanations)
         return
     if isinstance(model, GatedModel):
-        flips = flip_gates(model, **inputs, to=question.to, values=values)
+        flips = model.flip(**inputs, to=question.to, values=values)
     else:
         flips = model.flip(**inputs, **head, to=question.to, values=values)
     for i, changes in enumerate(flips):
