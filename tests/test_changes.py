@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from helpers import needs_torch, paint_images
 
+from cbm_jax import CbmWarning
 from cbm_jax.data.boxes import Boxes
 from cbm_jax.data.concepts import ConceptSet
 from cbm_jax.data.listing import Images
@@ -48,6 +49,34 @@ def test_each_set_of_rows_is_kept_and_can_be_found(root, capsys):
     (root.parent / "aside.png").rename(root / "train/red/000.png")
     assert store_of(root).entries("features") == Store(first.path).entries("features") == [entry]
     assert store_of(root, ["c", "b", "a"]).classes == ["c", "b", "a"]
+
+
+def test_a_table_in_another_order_never_shifts_the_rows(root):
+    lines = [f"{file},{file.parent.name}" for file in sorted(root.glob("train/*/*.png"))]
+    for order in (lines, lines[::-1]):
+        (table := root.parent / "images.csv").write_text("\n".join(["path,label", *order]))
+        assert store_of(table).rows["id"].to_pylist() == open_images(str(table)).ids
+
+
+def test_a_picture_that_is_replaced_under_the_same_date_is_noticed(root):
+    for file in root.rglob("*.png"):
+        os.utime(file, (1, 1))
+    before = store_of(root).rows.to_pydict()
+    (root / "train/red/000.png").replace(root / "train/blue/000.png")
+    assert store_of(root).rows["digest"][0].as_py() == before["digest"][6]
+
+
+def test_numbered_folders_go_by_value(root):
+    for old, new in (("blue", "10"), ("green", "09"), ("red", "1")):
+        (root / "train" / old).rename(root / "train" / new)
+    assert open_images(str(root / "train")).classes == ["1", "09", "10"]
+
+
+def test_a_split_column_under_an_unknown_name_is_pointed_out(root):
+    lines = [f"{file},{file.parent.name},True" for file in sorted(root.glob("train/*/*.png"))]
+    (table := root.parent / "images.csv").write_text("\n".join(["path,label,is_valid", *lines]))
+    with pytest.warns(CbmWarning, match="If 'is_valid' gives the split"):
+        open_images(str(table))
 
 
 def test_a_new_picture_hardly_moves_the_held_out_fifth():

@@ -1,15 +1,18 @@
-"""The docs' Python runs, their links lead somewhere, and they list every setting."""
+"""The docs' examples work, their links lead somewhere, and they list every setting."""
 
+import json
 import re
+import shlex
 import shutil
 
 import numpy as np
 import pytest
-from helpers import ROOT, blobs
+from helpers import ROOT, blobs, needs_torch, paint_images
 
 from cbm_jax.methods import METHODS
 from cbm_jax.methods.settings import dotted
 from cbm_jax.pipeline.config import Config
+from cbm_jax.precompute.specs import PRESETS
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -33,6 +36,41 @@ def test_python_examples_run(cbm, page, tmp_path, monkeypatch, planted_store, pl
     for block in python_in(page):
         exec(block, names)
     assert names["cbm"].__name__ == "cbm_jax"
+
+
+def commands_in(page):
+    blocks = re.findall(r"```sh\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    lines = "".join(blocks).replace("\\\n", " ").splitlines()
+    calls = [re.split(" [>&]", line)[0] for line in lines if line.startswith("cbm ")]
+    return [shlex.split(call, comments=True)[1:] for call in calls]
+
+
+@pytest.mark.parametrize("page", list(filter(commands_in, PAGES)), ids=lambda page: page.name)
+def test_commands_and_their_options_exist(cbm, page):
+    for command in commands_in(page):
+        name = next(at for at, word in enumerate(command) if word.isalpha() and word != "auto")
+        words = command[name : name + 1 + (command[name] == "concepts")]
+        known = cbm(*words, "--help").out + cbm("--help").out
+        assert [w for w in command if w.startswith("--") and not re.search(rf"{w}\s", known)] == []
+
+
+@needs_torch
+def test_the_readmes_commands_lead_from_photos_to_a_report(cbm, tmp_path, monkeypatch):
+    """With tiny models in place of the preset's."""
+    import tiny_models
+
+    monkeypatch.chdir(tmp_path)
+    models = {
+        "backbone": tiny_models.vision(tmp_path / "b"),
+        "detector": tiny_models.owl(tmp_path / "d"),
+    }
+    monkeypatch.setitem(PRESETS, "light", PRESETS["light"]._replace(**models))
+    shutil.copy(paint_images(tmp_path / "photos", 12) / "red" / "000.png", "photo.jpg")
+    lists = {"blue": ["sky", "sea"], "green": ["leaf", "moss"], "red": ["rose", "brick"]}
+    (tmp_path / "concepts.json").write_text(json.dumps(lists))
+    *_, explained = [cbm(*command) for command in commands_in(ROOT / "README.md")]
+    assert "remainder" in explained.out
+    assert (tmp_path / "runs" / "a" / "report.html").exists()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

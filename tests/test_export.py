@@ -43,7 +43,7 @@ def in_pytorch(cbm, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def call(model, function):
-        record = dict.fromkeys(["store", "sources", "backbone", "patches", "training"])
+        record = dict.fromkeys(["store", "sources", "patches", "training"]) | {"backbone": {}}
         save(model, Path("run"), record | {"config": {}})
         cbm("export", "run", "--out", "exported", "--no-activations")
         names = {}

@@ -64,7 +64,7 @@ class Entry:
         return ", ".join(f"{k} {v}" for k, v in shown.items() if isinstance(v, str | int | float))
 
     def array(self, name: str) -> np.ndarray:
-        with reading_saved(file := self.path / f"{name}.npy"):
+        with reading_saved(file := self.path / f"{name}.npy", _remake(self.path)):
             return load_npy(file)
 
     def table(
@@ -74,7 +74,7 @@ class Entry:
         wanted = pc.scalar(True) if rows is None else pc.field("row").isin(rows)
         if above is not None:
             wanted &= pc.field("score") > pa.scalar(above, pa.float32())
-        with reading_saved(file := self.path / f"{name}.parquet"):
+        with reading_saved(file := self.path / f"{name}.parquet", _remake(self.path)):
             return pq.read_table(file, filters=wanted, page_checksum_verification=True)
 
 
@@ -208,8 +208,8 @@ def changed_preprocessing(recorded: Record, loaded: Record) -> list[str]:
 
 
 def _read_record(path: Path, *keys: str) -> Record:
-    record = read_json(path)
-    with reading_saved(path):
+    record = read_json(path, _remake(path.parent))
+    with reading_saved(path, _remake(path.parent)):
         return record | {key: record[key] for key in keys}
 
 
@@ -243,3 +243,7 @@ def _join_tables(chunks: list[Entry], target: Path) -> None:
     with pq.ParquetWriter(target, schema, **PARQUET) as writer:
         for chunk in chunks:
             writer.write_table(chunk.table(target.stem))
+
+
+def _remake(folder: Path) -> str:
+    return f"delete {folder} and make it again"

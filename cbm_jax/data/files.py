@@ -17,6 +17,7 @@ from typing import Any
 from cbm_jax.data.limits import MOST_TEXT_BYTES, in_bytes
 from cbm_jax.errors import CbmError
 
+_MAKE_AGAIN = "delete that file and repeat the command that made it"
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's mark, which it begins with
     codecs.BOM_UTF32_BE: "utf-32",
@@ -110,7 +111,7 @@ def csv_text(rows: Sequence[Mapping[str, Any]]) -> str:
 
 
 @contextmanager
-def reading_saved(path: Path) -> Iterator[None]:
+def reading_saved(path: Path, remedy: str = _MAKE_AGAIN) -> Iterator[None]:
     """Report any failure to read `path`, which this library wrote, as damage to it."""
     try:
         yield
@@ -119,21 +120,21 @@ def reading_saved(path: Path) -> Iterator[None]:
     except (OSError, ValueError, LookupError, TypeError, EOFError, RecursionError) as error:
         raise CbmError(
             f"{path} is missing or damaged ({type(error).__name__}: {error}). "
-            f"Restore it from a copy, or delete {path.parent} and make it again."
+            f"Restore it from a copy, or {remedy}."
         ) from error
 
 
-def read_json(path: Path) -> Any:
-    with reading_saved(path):
+def read_json(path: Path, remedy: str = _MAKE_AGAIN) -> Any:
+    with reading_saved(path, remedy):
         return json.loads(path.read_text(encoding="utf-8"))
 
 
-def read_versioned(path: Path, kind: str, newest: int) -> dict[str, Any]:
+def read_versioned(path: Path, kind: str, newest: int, remedy: str) -> dict[str, Any]:
     """The JSON file that makes its folder a store or a run (`kind`), if this release reads it."""
     if not path.is_file():
         raise CbmError(f"{path.parent} is not a {kind}: it has no {path.name}. Check the path.")
-    content = read_json(path)
-    with reading_saved(path):
+    content = read_json(path, remedy)
+    with reading_saved(path, remedy):
         if content["format"] != f"cbm-jax {kind}":
             raise ValueError(f"its format is {content['format']!r}")
         if content["version"] > newest:

@@ -5,14 +5,18 @@ from pathlib import Path
 
 from cbm_jax.data.concepts import tidy
 from cbm_jax.data.cub import read_numbered
-from cbm_jax.data.delimited import CLASS_HEADERS, PATH_HEADERS, Sheet
+from cbm_jax.data.delimited import CLASS_HEADERS, PATH_HEADERS, Sheet, header_key
 from cbm_jax.data.images import ImageFolder
-from cbm_jax.data.listing import Found, arrange, label_key
+from cbm_jax.data.listing import Found, arrange, label_key, training_classes
 from cbm_jax.data.splits import SPLIT_OF_NAME
 from cbm_jax.errors import CbmError, some, warn
 
 _COLUMNS = {"path": PATH_HEADERS, "label": ("label", *CLASS_HEADERS, "target")}
 _SPLIT = {"split": ("split", "set", "subset", "partition")}
+
+
+def lists_images(path: Path) -> bool:
+    return Sheet.read(path).has(_COLUMNS)
 
 
 def read_image_table(path: Path, class_names: list[str] | None = None) -> ImageFolder:
@@ -40,9 +44,14 @@ def read_image_table(path: Path, class_names: list[str] | None = None) -> ImageF
     if merged:
         warn(f"Merged spellings of one class in {path.name}: {some(merged, 3)}.")
     _require_files(path.parent, found, path)
-    classes = sorted({image.label for image in found if image.split == "train"})
-    if all(name.isdecimal() for name in classes):
-        classes.sort(key=lambda name: len(name.lstrip("0")))  # 2 before 10
+    known = {name for names in (_COLUMNS | _SPLIT).values() for name in names}
+    others = [cell for cell in sheet.header(_COLUMNS) if cell and header_key(cell) not in known]
+    if others and not has_splits:
+        warn(
+            f"{path.name} has no column `split`, so a fifth of each class is held out. If "
+            f"{some(others)} gives the split, rename it and write train, val or test."
+        )
+    classes = training_classes(found)
     return ImageFolder(*arrange(found, classes, class_names, path), root=None, base=path.parent)
 
 

@@ -13,7 +13,7 @@ from PIL import Image
 
 from cbm_jax.data.files import sha256
 from cbm_jax.data.limits import MOST_NESTED_FOLDERS
-from cbm_jax.data.listing import Found, Images, arrange
+from cbm_jax.data.listing import Found, Images, arrange, training_classes
 from cbm_jax.data.pictures import decode, open_file
 from cbm_jax.data.splits import SPLIT_OF_NAME, SPLITS
 from cbm_jax.data.store import Store
@@ -45,13 +45,15 @@ class ImageFolder(Images):
         return str(self.base.resolve())
 
     def contents(self, known: Store | None) -> dict[str, list[Any]]:
-        """A file is read again only if its date is not the one that `known` has for it."""
+        """A file is read again only if its dates or size are not those that `known` has for it."""
         seen = {}
         if known is not None and known.images == self.location:
             rows = known.rows.to_pydict()
             dated = zip(rows["id"], rows["modified"], strict=True)
             seen = dict(zip(dated, rows["digest"], strict=True))
-        dates = [(self.base / name).stat().st_mtime_ns for name in self.ids]
+        # The modification time alone survives a move, and is the same for a whole unpacked archive.
+        stats = ((self.base / name).stat() for name in self.ids)
+        dates = [hash((own.st_mtime_ns, own.st_ctime_ns, own.st_size)) for own in stats]
         files = list(zip(self.ids, dates, strict=True))
         unseen = [file for file in files if file not in seen]
         with ThreadPoolExecutor() as pool:
@@ -73,7 +75,7 @@ def scan_images(root: Path, class_names: list[str] | None = None) -> ImageFolder
         for split, folder in _split_folders(root, ignored).items()
         for name, file in _labelled_files(folder, ignored)
     ]
-    classes = sorted({name for split, name, _ in found if split == "train"})
+    classes = training_classes(found)
     if len(classes) < 2:
         raise CbmError(
             f"{root} has training images of {len(classes)} classes, and two are needed. Lay "

@@ -4,6 +4,7 @@ import difflib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -29,7 +30,6 @@ class Listing(NamedTuple):
     sizes: dict[str, int]
     ids: list[str]
     labels: list[int]
-    held_out: bool  # whether the test split was chosen here
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,6 @@ class Images(ABC):
     sizes: dict[str, int]
     ids: list[str]
     labels: list[int]
-    held_out: bool
     root: Path | None
 
     def open(self, row: int) -> Image.Image:
@@ -78,7 +77,7 @@ class Images(ABC):
         if changes := self._changes(known, rows):
             progress.say(f"The images of {path} have changed ({changes}). Earlier work is kept.")
             known = known.renew(self.classes, self.sizes, rows, self.location)
-        known.note_images(self.location)
+        known.note_images(self.location, rows)
         return known
 
     def _changes(self, store: Store, rows: pa.Table) -> str:
@@ -94,7 +93,7 @@ class Images(ABC):
         }
         found = "; ".join(f"{how}: {some(ids, 3)}" for how, ids in changes.items() if ids)
         same = (old, store.classes, store.sizes) == (new, self.classes, self.sizes)
-        return found or ("" if same and (self.held_out or list(old) == list(new)) else "reordered")
+        return found or ("" if same and list(old) == list(new) else "reordered")
 
 
 def arrange(
@@ -114,7 +113,7 @@ def arrange(
     labels = np.array([index[image.label] for image in found])
     splits = np.array([SPLITS.index(image.split) for image in found])
     test = SPLITS.index("test")
-    if held_out := not splits.any():
+    if not splits.any():
         names = [image.id.rpartition("/")[2] for image in found]
         splits[holdout_by_name(labels, names, TEST_SHARE)] = test
     elif test not in splits:
@@ -127,7 +126,13 @@ def arrange(
     order = np.argsort(splits, kind="stable")
     sizes = {name: int((splits == i).sum()) for i, name in enumerate(SPLITS)}
     ids = [found[i].id for i in order]
-    return Listing(class_names or classes, sizes, ids, labels[order].tolist(), held_out)
+    return Listing(class_names or classes, sizes, ids, labels[order].tolist())
+
+
+def training_classes(found: Sequence[Found]) -> list[str]:
+    """Sorted; if all are numbers, by value."""
+    names = sorted({image.label for image in found if image.split == "train"})
+    return sorted(names, key=Decimal) if all(map(str.isdecimal, names)) else names
 
 
 def label_key(name: str) -> str:

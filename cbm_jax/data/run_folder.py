@@ -28,6 +28,7 @@ _DERIVED = (
     *(METRICS, PLOT, SPARSITY_PLOT, CONCEPT_SCORES, REPORT),
     *(SHIFTED, AUDIT, CORRECTIONS, CORRECTIONS_PLOT),
 )
+RETRAIN = "train again with --overwrite, which keeps the store"
 _KEYS = ("checkpoint", "config", "store", "sources", "backbone", "patches", "training", "model")
 _CHECKPOINT = re.compile(r"checkpoint-[0-9a-f]{8}(\.orbax-checkpoint-tmp.*)?")
 
@@ -50,8 +51,8 @@ def way_to(store: Path, run: Path) -> str:
 
 
 def read_record(path: Path) -> Record:
-    record = read_versioned(path / "run.json", "run", FORMAT_VERSION)
-    with reading_saved(path / "run.json"):
+    record = read_versioned(path / "run.json", "run", FORMAT_VERSION, RETRAIN)
+    with reading_saved(path / "run.json", RETRAIN):
         if missing := [key for key in _KEYS if key not in record]:
             raise KeyError(missing[0])
     return record
@@ -60,7 +61,7 @@ def read_record(path: Path) -> Record:
 def read_arrays(path: Path, record: Record) -> dict[str, Any]:
     from orbax.checkpoint import v1 as ocp
 
-    with reading_saved(checkpoint := path.resolve() / record["checkpoint"]):
+    with reading_saved(checkpoint := path.resolve() / record["checkpoint"], RETRAIN):
         return ocp.load(checkpoint)
 
 

@@ -41,6 +41,8 @@ def images_of(store: Store) -> Callable[[int], Image.Image]:
     if store.images.startswith(tfds.PREFIX):
         return tfds.pictures_of(store.images, store.rows["digest"].to_pylist())
     folder = Path(store.images)
+    if not folder.is_dir():  # only the generation in use is told of a move
+        folder = Path(Store(store.path).images or folder)
     if not folder.is_dir():
         raise CbmError(
             f"The images of {store.path} are no longer in {folder}. Put them back, or run "

@@ -15,11 +15,12 @@ import pyarrow.parquet as pq
 from cbm_jax.data.entry import PARQUET, Entry, PlannedEntry, Record
 from cbm_jax.data.files import read_json, read_versioned, reading_saved, staged, write_json
 from cbm_jax.data.splits import SPLITS
-from cbm_jax.errors import CbmError
+from cbm_jax.errors import CbmError, warn
 
 FORMAT_VERSION = 1
 _GENERATIONS = "generations"
 _LATEST = "latest.json"
+_ANEW = "make a new store"
 
 
 class Store:
@@ -33,13 +34,13 @@ class Store:
     def __init__(self, path: str | Path, folder: Path | None = None) -> None:
         self.path = Path(path)
         self.folder = folder or _latest(self.path)
-        manifest = read_versioned(self.folder / "manifest.json", "store", FORMAT_VERSION)
-        with reading_saved(self.folder / "manifest.json"):
+        manifest = read_versioned(self.folder / "manifest.json", "store", FORMAT_VERSION, _ANEW)
+        with reading_saved(self.folder / "manifest.json", _ANEW):
             self.classes: list[Any] = manifest["classes"]
             self.sizes: dict[str, int] = {name: manifest["splits"][name] for name in SPLITS}
             self.images: str | None = manifest["images"]
             count = sum(self.sizes.values())
-        with reading_saved(file := self.folder / "rows.parquet"):
+        with reading_saved(file := self.folder / "rows.parquet", _ANEW):
             self.rows: pa.Table = pq.read_table(file, page_checksum_verification=True)
             self.labels: np.ndarray = self.rows["label"].to_numpy()
             if len(self) != count or self.labels.max(initial=-1) >= len(self.classes):
@@ -87,13 +88,23 @@ class Store:
         """This one, then the others."""
         yield self
         folders = [self.path, *sorted((self.path / _GENERATIONS).glob("[!.]*"))]
-        yield from (Store(self.path, folder) for folder in folders if folder != self.folder)
+        for folder in folders:
+            try:
+                others = [] if folder == self.folder else [Store(self.path, folder)]
+            except CbmError as error:
+                warn(f"Passed over another generation of the store: {error}")
+            else:
+                yield from others
 
-    def note_images(self, location: str) -> None:
-        """Record that the same pictures are now elsewhere, unless the store is read-only."""
-        if location != self.images and os.access(self.folder, os.W_OK):
+    def note_images(self, location: str, rows: pa.Table) -> None:
+        """Record the same pictures' present place and dates, unless the store is read-only."""
+        writable = os.access(self.folder, os.W_OK)
+        if writable and location != self.images:
             manifest = self.folder / "manifest.json"
             write_json(manifest, read_json(manifest) | {"images": location})
+        if writable and not rows.equals(self.rows):
+            with staged(self.folder / "rows.parquet") as draft:
+                pq.write_table(rows, draft, **PARQUET)
         self.images = location
 
     def __len__(self) -> int:

@@ -33,7 +33,7 @@ def load(run: str | Path) -> Model:
     """
     path = Path(run)
     record = run_folder.read_record(path)
-    with reading_saved(path / "run.json"):
+    with reading_saved(path / "run.json", run_folder.RETRAIN):
         unpack = _unpack_gated if record["model"]["kind"] == "gated" else _unpack
         return unpack(record["model"], run_folder.read_arrays(path, record))
 

@@ -82,6 +82,8 @@ def _require_room(out: Path, source: Path, overwrite: bool) -> None:
     if out.resolve() == source.resolve():
         raise CbmError(f"A ban makes a new run. Name another --out than {source}.")
     if not overwrite and run_folder.is_run(out):
+        if "banned" in Run(out).record and not (out / run_folder.METRICS).exists():
+            return  # a ban that was stopped before its end
         raise CbmError(f"{out} already holds a run. Name another --out, or pass --overwrite.")
     if not overwrite or out.is_file():
         run_folder.require_no_results(out)

@@ -53,7 +53,7 @@ def _true_labels(run: Run) -> ConceptLabels:
     """Never a detector's: they are not true, and it may have been told the class."""
     if run.truth:
         return read_true_labels(run.truth)
-    if (imported := run.sources.labels) and imported.name.startswith("labels"):
+    if (imported := run.sources.labels) and "prompts" not in imported.recipe:
         return read_labels(imported, run.record["training"].get("threshold"))
     raise CbmError(
         f"The store of {run.path} has no true concept labels. Give --truth a CSV or CUB's folder."

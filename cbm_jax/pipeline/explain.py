@@ -125,10 +125,7 @@ def _decide(
     if not question.flip:
         yield from map(Decision, files, explanations)
         return
-    if isinstance(model, GatedModel):
-        flips = model.flip(**inputs, to=question.to, values=values)
-    else:
-        flips = model.flip(**inputs, **head, to=question.to, values=values)
+    flips = model.flip(**inputs, **head, to=question.to, values=values)
     for i, changes in enumerate(flips):
         label = question.to
         if changes:

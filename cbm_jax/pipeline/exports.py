@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import jax
@@ -30,29 +31,44 @@ Heads = dict[str, tuple[Linear, list[str]]]  # each with its concepts
 
 
 def export(run: Run, out: Path, activations: bool, overwrite: bool) -> list[str]:
-    """Returns what was written. `model.json` comes last, so an export that has it is whole."""
-    model = run.model
-    splits = [out / ACTIVATIONS / f"{s}_{k}.pt" for s in SPLITS for k in ("activations", "labels")]
+    """Returns what was written. All is made aside first, and `model.json` is moved in last."""
+    splits = [f"{ACTIVATIONS}/{s}_{k}.pt" for s in SPLITS for k in ("activations", "labels")]
+    files = [TENSORS, WEIGHTS, *splits, NAMES]
     if out.is_file():
         raise CbmError(f"{out} is a file. Name a folder for --out.")
-    files = [out / NAMES, out / TENSORS, out / WEIGHTS, *splits]
-    if not overwrite and (held := [file for file in files if file.exists()]):
-        raise CbmError(f"{held[0]} exists. Name another --out, or pass --overwrite.")
-    scored = activations and isinstance(model, ConceptModel) and _can_score(run)
-    for file in files:
-        file.unlink(missing_ok=True)
+    if not overwrite and (held := [name for name in files if (out / name).exists()]):
+        raise CbmError(f"{out / held[-1]} exists. Name another --out, or pass --overwrite.")
+    scored = activations and isinstance(run.model, ConceptModel) and _can_score(run)
+    out.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".draft-", dir=out) as aside:
+        _write(run, draft := Path(aside), scored)
+        for name in reversed(files):
+            (out / name).unlink(missing_ok=True)
+        for name in (name for name in files if (draft / name).exists()):
+            (out / name).parent.mkdir(exist_ok=True)
+            (draft / name).replace(out / name)
+    return [TENSORS, NAMES, WEIGHTS, *([f"{ACTIVATIONS}/"] if scored else [])]
 
+
+def _write(run: Run, folder: Path, scored: bool) -> None:
+    model = run.model
     names, arrays, heads = _gated(model) if isinstance(model, GatedModel) else _sparse(model)
-    with staged(out / TENSORS) as draft:
+    with staged(folder / TENSORS) as draft:
         draft.write_bytes(save(_flat(arrays)))
-    write_csv(out / WEIGHTS, list(_weights(heads, model.classes)))
+    write_csv(folder / WEIGHTS, list(_weights(heads, model.classes)))
     if scored and isinstance(model, ConceptModel):
-        _write_activations(run, model, out / ACTIVATIONS)
+        _write_activations(run, model, folder / ACTIVATIONS)
     header = {"format": "cbm-jax export", "version": FORMAT_VERSION}
     about = {"method": run.experiment.method, "classes": model.classes}
-    inputs = {key: run.record[key] for key in ("backbone", "patches")}
-    write_json(out / NAMES, header | about | names | inputs)
-    return [TENSORS, NAMES, WEIGHTS, *([f"{ACTIVATIONS}/"] if scored else [])]
+    inputs = {"backbone": _without_paths(run.record["backbone"]), "patches": run.record["patches"]}
+    write_json(folder / NAMES, header | about | names | inputs)
+
+
+def _without_paths(origin: Record) -> Record:
+    """An export is for sharing, so local models go by their last name and their digest."""
+    local = {key: origin.get(key) or "" for key in ("model", "checkpoint")}
+    paths = {key: Path(name.removeprefix("transformers:")) for key, name in local.items()}
+    return origin | {key: path.name for key, path in paths.items() if path.is_absolute()}
 
 
 def _sparse(model: ConceptModel) -> tuple[Record, dict[str, Any], Heads]:

@@ -4,9 +4,11 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from cbm_jax.data import tfds
 from cbm_jax.data.concepts import read_names, readable_class_name
 from cbm_jax.data.files import write_json
-from cbm_jax.data.images import scan_images
+from cbm_jax.data.image_lists import lists_images
+from cbm_jax.data.sources import open_images
 from cbm_jax.errors import CbmError, some, warn
 from cbm_jax.precompute.proposals.asking import LanguageModel, Request, ask
 from cbm_jax.precompute.proposals.endpoint import Endpoint
@@ -19,8 +21,9 @@ _CODE = re.compile(r"[A-Za-z]?\d+")
 
 
 def class_names(source: Path) -> list[str]:
-    """Of a list, or of an image folder, spelt as `cbm run` will look for them."""
-    names = scan_images(source).classes if source.is_dir() else read_names(source)
+    """Of a list, or of whatever `--images` takes, spelt as `cbm run` will look for them."""
+    has_images = source.is_dir() or str(source).startswith(tfds.PREFIX) or lists_images(source)
+    names = open_images(str(source)).classes if has_images else read_names(source)
     if not names:
         raise CbmError(f"{source} names no class. Write one name a line.")
     if all(map(_CODE.fullmatch, names)):

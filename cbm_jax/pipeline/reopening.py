@@ -12,7 +12,7 @@ from cbm_jax.data.attributes import store_truth
 from cbm_jax.data.dataset import Dataset, Sources
 from cbm_jax.data.entry import Entry, Record
 from cbm_jax.data.store import Store
-from cbm_jax.errors import CbmError
+from cbm_jax.errors import CbmError, warn
 from cbm_jax.methods.experiment import Experiment
 from cbm_jax.methods.settings import validated
 from cbm_jax.models.saved import Model, load
@@ -83,5 +83,5 @@ class Run:
         if self.sources.truth or not (entries := self.store.entries("truth")):
             return self.sources.truth
         if len(entries) > 1:
-            raise CbmError(f"{self.store.path} has several sets of true labels. Give --truth.")
-        return entries[0]
+            warn(f"{self.store.path} has several sets of true labels. The newest is used.")
+        return max(entries, key=lambda entry: entry.path.stat().st_mtime)

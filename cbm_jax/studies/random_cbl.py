@@ -10,6 +10,7 @@ from jax.tree_util import Partial
 from cbm_jax import progress
 from cbm_jax.data.dataset import Dataset
 from cbm_jax.data.entry import Record
+from cbm_jax.data.limits import require_memory
 from cbm_jax.errors import CbmError
 from cbm_jax.methods.base import HeadSettings
 from cbm_jax.methods.probe import best_probe
@@ -81,6 +82,7 @@ def accuracy_study(
     It is that of the probe's best imitation, and of a sparse head at each NEC up to the width.
     """
     shape = (max(widths), len(covariance))
+    require_memory(8 * shape[0] * shape[1], f"A layer of {shape[0]:,} concepts", "Lower --widths.")
     layer = np.random.default_rng(dataset.seed).standard_normal(shape, np.float32)
     mean, rows = dataset.train.features.moments.mean, []
     for width in sorted(set(widths)):

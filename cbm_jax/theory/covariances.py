@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from cbm_jax import devices
+from cbm_jax.data.limits import require_memory
 from cbm_jax.data.table import Table
 from cbm_jax.errors import CbmError
 from cbm_jax.theory.inputs import whole_number
@@ -31,6 +32,8 @@ def spiked(d: int, spikes: int = 10, strength: float = 100.0) -> np.ndarray:
 def feature_covariance(X: Any) -> np.ndarray:
     """Of the rows of `X`, divided by their number. It is summed in float64, a batch at a time."""
     table = Table.of(X)
+    what = f"The covariance of {table.width:,} features"
+    require_memory(24 * table.width**2, what, "Use fewer.")
     origin = table.moments.mean
     sums = np.zeros((table.width + 1, table.width))
     for _, rows in table.batches(devices.host_share(len(table))):

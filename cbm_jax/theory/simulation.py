@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from cbm_jax import devices
+from cbm_jax.data.limits import require_memory
 from cbm_jax.theory.eigenbasis import Eigenbasis
 
 _CPU_BATCH_ELEMENTS = 2**20
@@ -27,7 +28,11 @@ def draw_errors(basis: Eigenbasis, ks: np.ndarray, draws: int, seed: int) -> np.
     problem = jax.device_put((scales.astype(np.float32), targets.astype(np.float32)))
 
     width = int(ks[inexact].max())
-    size = _batch_size(draws, (width + len(targets)) * basis.rank)
+    elements = (width + len(targets)) * basis.rank
+    require_memory(
+        12 * elements, f"A layer of {width:,} concepts", "Ask for fewer.", on_device=True
+    )
+    size = _batch_size(draws, elements)
     batches = [
         _coordinates(np.uint32(seed), np.arange(start, start + size), *problem, width)
         for start in range(0, draws, size)

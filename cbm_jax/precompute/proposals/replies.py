@@ -28,8 +28,9 @@ def read_reply(reply: Reply) -> Items:
     """Bullets, numbers, bare lines, one line of commas, or JSON."""
     text = _THINKING.sub("", reply.text)
     lines = [line.strip() for line in text.split("\n") if not line.lstrip().startswith("```")]
-    if re.match(r'[\[{\s]+"', whole := "\n".join(lines).strip()):
-        return _read_json(whole)
+    if start := re.search(r'(?m)^[\[{][\[{\s]*"', whole := "\n".join(lines).strip()):
+        lead = _cleaned(whole[: start.start()].split("\n"))
+        return _read_json(whole[start.start() :])._replace(prose=lead)
     if parts := _between_commas(whole):
         lines = [f"- {part}" for part in parts]
     marked = any(map(_MARKER.match, lines))
