@@ -11,7 +11,7 @@ from cbm_jax.report.page.album import Album
 from cbm_jax.report.page.concepts import concept_content
 from cbm_jax.report.survey import Survey
 
-MOST_IMAGES = 300
+MOST_IMAGES = 500
 MODEL_NUMBERS = 1_200_000  # a number takes 16/3 bytes
 IMAGE_NUMBERS = 900_000
 PICTURE_BYTES = 9_000_000
@@ -77,11 +77,11 @@ def _spread(survey: Survey, count: int) -> np.ndarray:
     y = survey.test.y
     shuffled = np.random.default_rng(0).permutation(len(y))
     is_wrong = survey.findings.predicted[survey.main] != y
-    group = (y if count >= len(y) else 2 * y + is_wrong)[shuffled]
+    group = (2 * y + is_wrong)[shuffled]
     order = np.argsort(group, kind="stable")
     turn = np.empty(len(y), int)
     turn[order] = np.arange(len(y)) - np.searchsorted(group[order], group[order])
-    return shuffled[np.argsort(turn, kind="stable")[:count]]
+    return shuffled[np.sort(np.argsort(turn, kind="stable")[:count])]
 
 
 def _confusions(y: np.ndarray, predicted: np.ndarray, classes: int) -> Record:

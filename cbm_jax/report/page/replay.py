@@ -23,6 +23,7 @@ from cbm_jax.report.survey import Survey
 SHOWN_WEIGHTS = 30
 _SHOWN_CLASSES = 5
 _SHOWN_NAMES = 8
+_NUMBERS_IN_A_NAME = 8  # by the room that they take
 
 
 def replayable(survey: Survey, budget: int) -> list[str]:
@@ -42,9 +43,14 @@ def replayable(survey: Survey, budget: int) -> list[str]:
 
 
 def numbers_per_image(survey: Survey, replayed: list[str]) -> int:
-    if isinstance(model := survey.model, GatedModel):
-        return sum(2 * int(np.prod(_gate_shape(model, level))) for level in replayed)
-    return len(survey.concepts) if replayed else 0
+    """A level that is not replayed has the names of its open gates instead."""
+    if not isinstance(model := survey.model, GatedModel):
+        return len(survey.concepts) if replayed else 0
+    shapes = {level: _gate_shape(model, level) for level in model.levels}
+    return sum(
+        patches * (2 * width if level in replayed else _SHOWN_NAMES * _NUMBERS_IN_A_NAME)
+        for level, (patches, width) in shapes.items()
+    )
 
 
 def classifier(survey: Survey, key: str, rows: np.ndarray, is_replayed: bool) -> Record:

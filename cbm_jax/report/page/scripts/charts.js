@@ -81,7 +81,7 @@ function drawChart({ title, x, y, series, levels = [], marked }, width) {
     text((left + width - right) / 2, height - 4, "middle", x.title),
     marked &&
       svg("line", { class: "marked", x1: markedAt, x2: markedAt, y1: top, y2: height - bottom }),
-    levels.map((level) => rule(level.y, "level")),
+    levels.map((level) => rule(level.y, level.kind)),
     series.map(curve).reverse(),
   );
 }
@@ -96,7 +96,7 @@ function chart(description) {
   observer.observe(plot);
   const keys = [
     description.series.map(({ name }, i) => el("li", { class: `series-${i}` }, name)),
-    (description.levels ?? []).map(({ name }) => el("li", { class: "level" }, name)),
+    (description.levels ?? []).map(({ name, kind }) => el("li", { class: kind }, name)),
   ];
   return el("figure", { class: "chart" }, el("ul", { class: "legend" }, keys), plot);
 }

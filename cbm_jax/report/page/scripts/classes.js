@@ -41,13 +41,25 @@ function classDetail(head, label) {
       " ",
       size > 0 && el("small", {}, percent(classAccuracy(head, label))),
     ),
-    quiet(`${whole(head.right[label])} of ${counted(size, "test image")} right ${atHead(head)}`),
-    el("h3", {}, counted(weights.length, "non-zero weight")),
+    size
+      ? [
+          quiet(
+            `${whole(head.right[label])} of ${counted(size, "test image")} right ${atHead(head)}`,
+          ),
+          el("h3", {}, "Most often taken for"),
+          confusions.length
+            ? bars(confusions, [size - head.right[label]])
+            : quiet("No other class."),
+        ]
+      : quiet("The test split has no image of this class."),
+    el(
+      "h3",
+      {},
+      head.recorded ? "The largest weights" : counted(weights.length, "non-zero weight"),
+    ),
     bars([...rows, bias]),
     weights.length > rows.length && quiet(`These are the ${rows.length} largest.`),
     weightsNote(head),
-    el("h3", {}, "Most often taken for"),
-    confusions.length ? bars(confusions, [size - head.right[label]]) : quiet("No other class."),
     weightPath(head, label, weights),
   ];
 }

@@ -46,7 +46,11 @@ function conceptDetail(head, k) {
       examples?.top,
     ),
     strip("The detector's most confident boxes", examples?.detected),
-    el("h3", {}, `Used by ${counted(users.length, "class", "classes")} ${atHead(head)}`),
+    el(
+      "h3",
+      {},
+      `${head.recorded ? "Used most by" : "Used by"} ${counted(users.length, "class", "classes")} ${atHead(head)}`,
+    ),
     bars(rows),
     users.length > USERS && quiet(`These are the ${USERS} largest weights.`),
     weightsNote(head),

@@ -4,9 +4,11 @@ function chartCard(description) {
   return el("div", { class: "card" }, el("h2", {}, description.title), chart(description));
 }
 
-function probeLevel() {
-  const probe = metrics.baselines?.probe;
-  return probe ? [{ name: "dense probe", y: probe.accuracy }] : [];
+function denseLevels() {
+  return [
+    { name: "dense probe", y: metrics.baselines?.probe.accuracy, kind: "level" },
+    { name: "own dense head", y: metrics.accuracy_dense, kind: "level own" },
+  ].filter(({ y }) => y !== undefined);
 }
 
 function accuracyByNec(head) {
@@ -22,7 +24,7 @@ function accuracyByNec(head) {
     x: { title: "NEC (non-zero weights per class)", ticks: ticks.sort((a, b) => a - b) },
     y: shareAxis,
     series,
-    levels: probeLevel(),
+    levels: denseLevels(),
     marked: head.isSparse && +head.key,
   });
 }
