@@ -30,11 +30,11 @@ from cbm_jax.models.fitted import ConceptModel, Parts, Switches
 from cbm_jax.models.gated import GatedModel
 from cbm_jax.models.inference import Inference
 from cbm_jax.models.saved import save
-from cbm_jax.pipeline import runs
 from cbm_jax.pipeline.reopening import Run
 from cbm_jax.pipeline.reports import write_report
 from cbm_jax.solver.head import Head
 from cbm_jax.solver.nec import NEC_TARGETS
+from cbm_jax.studies.evaluation import evaluate
 
 CLASSES = [f"class number {c}" for c in range(1000)]
 CONCEPTS = [f"a made-up concept, number {k}" for k in range(4500)]
@@ -176,7 +176,7 @@ def main() -> None:
     print(hardware())
     with tempfile.TemporaryDirectory() as scratch:
         run = made_up_run((args.out or Path(scratch)).resolve(), args.method, args.images)
-        metrics = runs.evaluate(run, with_baselines=False)
+        metrics = evaluate(run.model, run.experiment, run.dataset, run.record["training"])
         report, seconds = timed(lambda: write_report(run, metrics))
         print(f"{report.stat().st_size / 1e6:.1f} MB, written in {seconds:.1f} s")
         browse(report)

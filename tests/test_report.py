@@ -352,10 +352,10 @@ def test_figures_keep_odd_names_as_text(odd, tmp_path):
     assert {"Largest weights of $x$", "$x$"} <= {*words_in(tmp_path / "path.svg")}
 
 
-@pytest.mark.parametrize(("suffix", "magic"), [(None, b"\x89PNG"), ("pdf", b"%PDF")])
-def test_figures_come_in_the_format_asked_for(demo, tmp_path, suffix, magic):
-    report(demo, figures=tmp_path, suffix=suffix, concepts=["Block heel"])
-    assert [path.read_bytes()[:4] for path in tmp_path.glob(f"*.{suffix or 'png'}")] == [magic] * 5
+@pytest.mark.parametrize(("suffix", "magic"), [("png", b"\x89PNG"), ("pdf", b"%PDF")])
+def test_figures_come_in_the_format_asked_for(cbm, demo, tmp_path, suffix, magic):
+    cbm("report", demo, "--figures", tmp_path, "--format", suffix, "--concept", "Block heel")
+    assert [path.read_bytes()[:4] for path in tmp_path.glob(f"*.{suffix}")] == [magic] * 5
 
 
 @pytest.mark.parametrize(

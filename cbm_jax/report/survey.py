@@ -113,7 +113,7 @@ class Survey:
         use = {k: np.zeros(len(self.concepts)) for k in self.classifiers}
         for k, (linear, first) in self.classifiers.items():
             use[k][first : first + linear.weight.shape[1]] = abs(linear.weight).sum(axis=0)
-        return np.lexsort((-sum(use.values()), -use[key]))
+        return np.lexsort((-np.sum([*use.values()], axis=0), -use[key]))
 
     def patch_corners(self, size: tuple[int, int], grid: int | None = None) -> np.ndarray:
         """In a picture of `size`; by default, those of the model's own grid."""
