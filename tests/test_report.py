@@ -185,6 +185,8 @@ def test_a_reader_changes_the_nec_and_corrects_a_mistake(demo, opened):
     page.get_by_role("button", name="Reset all").click()
     assert page.text_content("#prediction") == before.label
     compare(opened(demo), run, {"2": 2, "5": 5}, switches=8)
+    page.locator(".gallery [aria-current=true]").press("ArrowRight")
+    page.locator(".gallery [aria-current=true][href='#decisions/4']:focus").wait_for()
 
 
 @pytest.mark.parametrize(
