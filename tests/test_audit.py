@@ -4,14 +4,15 @@ import json
 
 import numpy as np
 import pytest
-from scipy.sparse import csr_array
 from scipy.stats import f_oneway
 
-from cbm_jax.data.annotations import ConceptLabels
-from cbm_jax.data.dataset import Dataset, find_sources
+from cbm_jax.data.dataset import find_sources
 from cbm_jax.data.importing import import_arrays
 from cbm_jax.data.store import Store
+from cbm_jax.methods import vlg
+from cbm_jax.methods.experiment import Experiment
 from cbm_jax.metrics import leakage
+from cbm_jax.pipeline.reopening import SAMPLE_STORE
 from cbm_jax.studies.controls import shuffled_within_classes
 
 QUICK = ["--nec", 2, "--set", "train.epochs=15", "--set", "train.learning_rate=0.01"]
@@ -42,7 +43,7 @@ def test_the_audit_tells_real_concepts_from_renamed_class_logits(cbm, leaky, tmp
     verdicts = [concept["verdict"] for concept in audit["concepts"]]
     assert verdicts == ["concept"] * 4 + ["class detector"] * 4 + ["undecided"] * 4
     assert "Only class detectors: 4 of 12 concepts" in shown
-    assert "for 4 they never differ within a class" in shown
+    assert "4 with the same label throughout each class" in shown
     assert "no evidence that the concepts mean anything" in shown
     row = audit["anec"]["2"]
     assert row["random"]["gap"] == pytest.approx(
@@ -66,6 +67,7 @@ def test_true_labels_judge_the_detector(cbm, tmp_path, planted):
     cbm("train", "--out", tmp_path, *QUICK)
     audit = json.loads(cbm("audit", tmp_path, "--truth", tmp_path / "truth.csv", "--json").out)
     assert len(audit["detector"]) > 3
+    assert not store.entries("truth")
     for row in audit["detector"]:
         found = np.float32(scores[known]) > row["threshold"]
         assert row["precision"] == pytest.approx(truth[known][found].mean())
@@ -78,16 +80,38 @@ def test_a_run_without_labels_is_told_that_nothing_can_decide(cbm, leaky, tmp_pa
     assert "Choose --labels" in cbm("audit", tmp_path, "--labels", "other", status=2).err
 
 
-def test_the_control_keeps_each_class_its_concepts_and_no_image_its_own(leaky):
-    dataset = Dataset(find_sources(Store(leaky[0])))
-    labels, (rows, _, y) = leaky[1], dataset.train
-    shuffled = shuffled_within_classes(ConceptLabels(NAMES, 0.5, csr_array(labels)), dataset)
-    before, after = labels[rows], shuffled.present.toarray()[rows]
-    for label in range(4):
-        np.testing.assert_array_equal(before[y == label].sum(axis=0), after[y == label].sum(axis=0))
-    assert leakage.within_class_auc(after[:, 0], before[:, 0], y).auc == pytest.approx(
-        0.5, abs=0.06
-    )
+@pytest.mark.filterwarnings("ignore:Dropped")
+def test_the_control_keeps_each_class_its_concepts_and_no_picture_its_own():
+    sources = find_sources(Store(SAMPLE_STORE), ("features", "labels"), ("crops",))
+    task = vlg.task(Experiment().trial(sources))
+    before, after = (own.present.toarray() for own in (task, shuffled_within_classes(task)))
+    rows, labels = task.trial.dataset.train.rows, sources.store.labels
+    for examples, y in (
+        (rows, labels[rows]),
+        (np.arange(700, len(before)), labels[task.crops.row]),
+    ):
+        for own in (examples[y == label] for label in range(10)):
+            np.testing.assert_array_equal(before[own].sum(axis=0), after[own].sum(axis=0))
+        mixed = [
+            leakage.within_class_auc(a, b, y).auc
+            for a, b in zip(after[examples].T, before[examples].T, strict=True)
+        ]
+        assert np.nanmean(mixed) == pytest.approx(0.5, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("variance", "auc", "expected"),
+    [
+        (0.9, 0.80, "concept"),
+        (0.2, 0.51, "class detector"),
+        (0.9, 0.56, "class detector"),
+        (0.2, 0.56, "undecided"),
+        (0.2, 0.10, "undecided"),
+        (0.0, 0.50, "no signal"),
+    ],
+)
+def test_verdicts(variance, auc, expected):
+    assert leakage.verdict(variance, leakage.WithinClass(1000, auc, 0.01)) == expected
 
 
 def test_the_measures_against_brute_force_and_anova():

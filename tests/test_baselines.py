@@ -8,6 +8,7 @@ import shutil
 import numpy as np
 import pytest
 from planted_scenes import ORIGIN, TRAIN, plant_scenes
+from scipy.spatial.distance import mahalanobis
 from scipy.special import softmax
 from sklearn.covariance import oas
 from sklearn.linear_model import LogisticRegression
@@ -51,6 +52,10 @@ def test_the_cubed_cosine_is_its_formula_and_ignores_padding():
     x, y = ((m[:20] - m[:20].mean(axis=0)) ** 3 for m in (a, b))
     found = lf_cbm.cubed_cosine(np.float32(a), np.float32(b), np.float32(np.arange(30) < 20))
     np.testing.assert_allclose(found, (unit(x.T) * unit(y.T)).sum(axis=1), atol=1e-3)
+
+
+def test_a_batch_of_padding_has_a_finite_fit():
+    assert np.isfinite(lf_cbm.cubed_cosine(np.eye(3), np.eye(3), np.zeros(3))).all()
 
 
 def test_lf_cbm_recovers_a_planted_projection_and_filters_the_rest(scenes, tmp_path):
@@ -153,6 +158,22 @@ def test_lm4cv_recovers_a_planted_dictionary(scenes, tmp_path):
     assert (model.logits(features[TRAIN:], 4).argmax(axis=1) == scenes.y[TRAIN:]).mean() > 0.95
 
 
+def test_the_mahalanobis_term_is_the_gap_to_the_pools_own_mean_distance(scenes):
+    config = read_config(None, {"store": scenes.path, "method": "lm4cv", "train.mahalanobis": 3})
+    pool = unit(np.random.default_rng(0).normal(size=(90, 40)) * np.arange(1, 41))
+    job, _ = lm4cv._jobs(config.trial(stored_sources(config)), pool, [2, 5])
+    inverse = np.linalg.inv(np.cov(pool.T))
+
+    def distance(points):
+        return np.mean([mahalanobis(p, pool.mean(axis=0), inverse) ** 2 for p in points])
+
+    gap = abs(distance(unit(job.model.atoms.get_value()[:2])) / distance(pool) - 1)
+    loss = job.loss(
+        job.model, job.validation.read(np.arange(4)), np.full(4, 0.25), job.constants, None
+    )
+    assert loss == pytest.approx(np.log(6) + 3 * gap, rel=1e-3)
+
+
 def test_the_dense_probe_is_scikit_learns_logistic_regression(planted_store, planted):
     draft, model, dataset = fit(planted_store, "probe")
     X, lam = dataset.train.features.to_array(), draft.training["dense"]["lam"]
@@ -218,9 +239,10 @@ def test_compare_gives_each_methods_own_figures_and_resumes(cbm, scenes, tmp_pat
 
 def test_compare_leaves_out_what_the_store_cannot_serve(cbm, tmp_path, planted):
     import_arrays(tmp_path / "store", {k: v for k, v in planted.items() if k[0] != "C"})
-    outcome = cbm("compare", "--out", tmp_path, "--nec", 2, "--seeds", 0)
+    outcome = cbm("compare", "--out", tmp_path, "--nec", 2, "--seeds", 0, "--set=head.refit=true")
     assert outcome.err.count("Left out") == len(METHODS) - 2
     assert "one seed" in outcome.out
+    assert "probe (refit: not ANEC)" in outcome.out
 
 
 def test_names_stay_text_in_every_table(tmp_path):

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -201,3 +202,10 @@ def test_the_demo_of_cf_cbm_meets_its_marks(cbm, tmp_path):
     assert "Row 2, column 2:" in shown
     options = ["--method", "cf-cbm", "--set", "encode.grid=3", "--out", tmp_path / "other"]
     assert "no patches with" in cbm("run", "--store", SAMPLE_STORE, *options, status=2).err
+
+
+def test_a_gated_run_is_tested_on_a_shifted_store(cbm, scenes, tmp_path):
+    metrics = run(scenes.path, tmp_path, epochs=5)
+    cbm("evaluate", tmp_path, "--shifted", shutil.copytree(scenes.path, tmp_path / "copy"))
+    (shifted,) = json.loads((tmp_path / "shifted.json").read_text())
+    assert all(shifted[key] == metrics[key] for key in ("accuracy_low", "active_high"))

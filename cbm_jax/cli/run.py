@@ -82,6 +82,8 @@ def evaluate(
             raise CbmError("--all-rows goes with --shifted STORE.")
         o.show(metrics_table(runs.evaluate(Run(run, store, truth), baselines)))
         return
+    if truth:
+        raise CbmError("--truth is of the run's own images, so it cannot go with --shifted.")
     metrics = shifted_test(Run(run), shifted, all_rows)
     o.show(metrics_table(metrics))
     o.show(f"On {metrics['images']:,} {'' if all_rows else 'test '}images of {shifted}")

@@ -13,7 +13,7 @@ from cbm_jax.data import cub, delimited
 from cbm_jax.data.arrays import read_array
 from cbm_jax.data.concepts import Vocabulary, concept_key, match_classes, read_names, tidy
 from cbm_jax.data.delimited import PATH_HEADERS, Row, Sheet, header_key
-from cbm_jax.data.entry import Entry
+from cbm_jax.data.entry import Entry, PlannedEntry
 from cbm_jax.data.store import Store
 from cbm_jax.errors import CbmError, some, warn
 
@@ -66,8 +66,11 @@ def read_hierarchy(matrix: Path, names: Path | None, classes: Sequence[object]) 
     return Vocabulary(concepts, [np.flatnonzero(row).tolist() for row in values])
 
 
-def store_truth(store: Store, path: Path) -> Entry:
-    """Store the true concept labels of CUB's folder or of a CSV: 1, 0 or `MISSING`."""
+def store_truth(store: Store, path: Path, aside: Path | None = None) -> Entry:
+    """Store the true concept labels of CUB's folder or of a CSV: 1, 0 or `MISSING`.
+
+    With `aside`, the entry goes into that folder, and the store stays as it is.
+    """
     if not path.is_dir():
         sheet = Sheet.read(path)
         paths, concepts, given = _read_long(sheet) if sheet.has(_LONG) else _read_wide(sheet)
@@ -89,7 +92,15 @@ def store_truth(store: Store, path: Path) -> Entry:
     values = np.full((len(ids), len(concepts)), MISSING, np.int8)
     values[rows[rows >= 0]] = given[rows >= 0]
     recipe = {"concepts": concepts, "files": [hashlib.sha256(values.tobytes()).hexdigest()[:16]]}
-    return store.plan("truth", recipe).write({"model": None}, {"values": values})
+    return PlannedEntry(aside or store.folder, "truth", recipe).write(
+        {"model": None}, {"values": values}
+    )
+
+
+def newest_truth(store: Store) -> Entry | None:
+    if len(entries := store.entries("truth")) > 1:
+        warn(f"{store.path} has several sets of true labels. The newest is used.")
+    return max(entries, key=lambda entry: entry.path.stat().st_mtime, default=None)
 
 
 def _read_matrix(sheet: Sheet) -> tuple[list[str] | None, list[str] | None, np.ndarray]:

@@ -1,11 +1,11 @@
 """What a method takes and gives."""
 
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt
 
-from cbm_jax.data.dataset import Dataset
+from cbm_jax.data.dataset import Dataset, Sources
 from cbm_jax.data.entry import Record
 from cbm_jax.methods.settings import Settings
 from cbm_jax.models.saved import Model
@@ -23,6 +23,10 @@ class TrainSettings(Settings):
     def needs(self) -> tuple[str, ...]:
         """And those that it cannot do without."""
         return ("features",)
+
+    def resolved(self, sources: Sources) -> Self:
+        """With any default filled in that depends on more of the store than `sources` names."""
+        return self
 
 
 class HeadSettings(Settings):

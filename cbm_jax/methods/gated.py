@@ -36,7 +36,7 @@ class GatedSettings(TrainSettings):
     standardize: bool = True
     inference: Mode = "draws"
     draws: PositiveInt = 16
-    threshold: float | None = Field(default=None, gt=0, lt=1)
+    gate_threshold: float | None = Field(default=None, gt=0, lt=1)
     learning_rate: PositiveFloat = 0.01
     gate_rate_factor: PositiveFloat = 1.0
     weight_decay: NonNegativeFloat = 1e-4
@@ -52,6 +52,7 @@ class Level(NamedTuple):
 
 
 KL_BUDGET = 0.1
+_GENERATOR = "philox4x32"  # on a CPU, twice as fast as the default
 
 
 class Constants(NamedTuple):
@@ -72,7 +73,9 @@ class NegativeElbo:
     ) -> Array:
         embeddings, y = batch
         readings = network.read(embeddings)
-        key = jax.random.fold_in(jax.random.key(known.seed), 0 if step is None else step + 1)
+        key = jax.random.fold_in(
+            jax.random.key(known.seed, impl=_GENERATOR), 0 if step is None else step + 1
+        )
         indicators, loss = {}, 0.0 * weights[0]
         for level, (_, gates) in readings.items():
             noisy = gates + logistic_noise(jax.random.fold_in(key, level == LOW), gates.shape)
@@ -156,7 +159,7 @@ class Task:
         dataset, settings, seed, _ = self.trial
         model = GatedModel(
             trained.model,
-            Inference(settings.inference, settings.draws, seed, settings.threshold),
+            Inference(settings.inference, settings.draws, seed, settings.gate_threshold),
             {name: self.levels[name].texts.names for name in (HIGH, LOW) if name in self.levels},
             dataset.sources.store.classes,
             dataset.sources.entry("patches").recipe["grid"] ** 2 if LOW in self.levels else None,

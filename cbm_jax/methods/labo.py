@@ -106,12 +106,12 @@ class _Task:
             count = min(settings.per_class, math.ceil(settings.fraction * len(free)))
             cosines = directions[free] @ directions[free].T
             chosen.append(free[select(merit[free], settings.coverage * cosines, count)])
-        owner = np.repeat(np.arange(len(lists)), [len(each) for each in chosen])
+        picked = np.concatenate(chosen)
         scale = settings.logit_scale or _LOGIT_SPREAD / max(
             float(affinity.std(axis=1).mean()), 1e-30
         )
-        own = owner == np.arange(len(lists))[:, None]
-        return cls(trial, texts.take(np.concatenate(chosen)), own, scale)
+        own = np.array([np.isin(picked, candidates) for candidates in lists])
+        return cls(trial, texts.take(picked), own, scale)
 
     def job(self) -> Job:
         dataset, settings, seed, _ = self.trial

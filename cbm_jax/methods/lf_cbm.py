@@ -47,7 +47,7 @@ def cubed_cosine(
     outputs: Float[Array, "images concepts"], targets: Array, weights: Float[Array, " images"]
 ) -> Float[Array, " concepts"]:
     """Of each pair of columns, centred and cubed. Cubing favours the images that stand out."""
-    share = weights[:, None] / weights.sum()
+    share = weights[:, None] / jnp.maximum(weights.sum(), 1e-30)  # a batch may be all padding
 
     def cubed(columns: Array) -> Array:
         centred = columns - (share * columns).sum(axis=0)

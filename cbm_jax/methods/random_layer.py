@@ -1,10 +1,12 @@
 """A concept layer of Gaussian noise: the accuracy that needs no concepts at all."""
 
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 from pydantic import PositiveInt
 
+from cbm_jax.data.dataset import Sources
 from cbm_jax.data.limits import require_memory
 from cbm_jax.methods.base import TrainSettings, Trial
 from cbm_jax.methods.bottleneck import Bottleneck
@@ -14,17 +16,21 @@ from cbm_jax.models.concept_layer import ConceptLayer
 class RandomSettings(TrainSettings):
     width: PositiveInt | None = None
 
+    def resolved(self, sources: Sources) -> Self:
+        """As wide as the store's longest list of concepts, or else as the features."""
+        lists = sources.store.entries("detections", "labels", "texts", "truth")
+        longest = max((len(entry.recipe["concepts"]) for entry in lists), default=0)
+        width = self.width or longest or sources.features.array("features").shape[1]
+        return self.model_copy(update={"width": width})
+
 
 def fit(trials: Sequence[Trial], vmap: bool | None = None) -> list[Bottleneck]:
     return [_draw(trial) for trial in trials]
 
 
 def _draw(trial: Trial) -> Bottleneck:
-    """By default it is as wide as the store's longest list of concepts, or else as the features."""
     features = trial.dataset.train.features.width
-    lists = trial.dataset.sources.store.entries("detections", "labels", "texts", "truth")
-    longest = max((len(entry.recipe["concepts"]) for entry in lists), default=0)
-    width = trial.settings.width or longest or features
+    width = trial.settings.resolved(trial.dataset.sources).width
     require_memory(8 * width * features, f"A layer of {width:,} concepts", "Lower train.width.")
     draws = np.random.default_rng(trial.seed).standard_normal((features, width), np.float32)
     return Bottleneck(ConceptLayer.linear(draws.T), [f"random {i}" for i in range(width)])

@@ -15,5 +15,8 @@ class SupervisedSettings(LayerSettings):
 
 
 def fit(trials: Sequence[Trial], vmap: bool | None = None) -> list[Bottleneck]:
-    tasks = [Task.of(t, read_true_labels(t.dataset.sources.entry("truth"))) for t in trials]
-    return fit_tasks(tasks, vmap)
+    return fit_tasks([task(trial) for trial in trials], vmap)
+
+
+def task(trial: Trial) -> Task:
+    return Task.of(trial, read_true_labels(trial.dataset.sources.entry("truth")))

@@ -9,8 +9,8 @@ Verdict = Literal["concept", "class detector", "no signal", "undecided"]
 
 _Z = 1.96
 _REAL_AUC = 0.6  # the least that counts as seeing the concept
-_CHANCE_AUC = 0.65  # an interval below this counts as not seeing it
-_CLASS_VARIANCE = 0.1
+_CHANCE_AUC = 0.65  # an interval within this of one half is near enough to chance
+_SOME_CLASS, _MOSTLY_CLASS = 0.1, 0.5
 _RESAMPLES = 4000
 
 
@@ -50,11 +50,14 @@ def within_class_auc(score: np.ndarray, present: np.ndarray, y: np.ndarray) -> W
 
 
 def verdict(variance: float, within: WithinClass) -> Verdict:
-    if within.auc >= _REAL_AUC and within.auc - _Z * within.error > 0.5:
+    low, high = within.auc - _Z * within.error, within.auc + _Z * within.error
+    if within.auc >= _REAL_AUC and low > 0.5:
         return "concept"
-    if within.auc + _Z * within.error < _CHANCE_AUC:
-        return "class detector" if variance >= _CLASS_VARIANCE else "no signal"
-    return "undecided"
+    if not 1 - _CHANCE_AUC < low < high < _CHANCE_AUC:
+        return "undecided"
+    if low <= 0.5 <= high:
+        return "class detector" if variance >= _SOME_CLASS else "no signal"
+    return "class detector" if variance >= _MOSTLY_CLASS else "undecided"
 
 
 def bootstrap_intervals(values: np.ndarray, seed: int) -> np.ndarray:

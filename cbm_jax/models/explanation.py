@@ -58,14 +58,14 @@ class GatedExplanation(Explanation):
 
     Attributes:
         level: the one that decided, `"high"` (the whole image) or `"low"` (its patches).
-        uncertainty: the share of the draws that chose another class.
+        uncertainty: the share of the draws that chose another class; `None` without draws.
         active: the whole-image concepts whose gates are open, the most similar first. Those less
             similar than in the average training image begin with "NOT".
         patches: likewise the attributes of each patch, row by row.
     """
 
     level: str
-    uncertainty: float
+    uncertainty: float | None
     active: tuple[str, ...]
     patches: tuple[tuple[str, ...], ...]
 

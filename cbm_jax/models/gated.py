@@ -48,9 +48,20 @@ class GatedModel:
         return f"GatedModel({', '.join(sizes)}, {len(self.classes)} classes)"
 
     def with_inference(
-        self, mode: Mode, *, draws: int = 16, seed: int = 0, threshold: float | None = None
+        self,
+        mode: Mode,
+        *,
+        draws: int | None = None,
+        seed: int | None = None,
+        threshold: float | None = None,
     ) -> "GatedModel":
-        """The same model, deciding by `"draws"`, `"probabilities"` or a `"threshold"` on those."""
+        """The same model, deciding by `"draws"`, `"probabilities"` or a `"threshold"` on those.
+
+        What is not given stays as it is, but a new `mode` has its own default threshold.
+        """
+        own = self._inference
+        draws, seed = own.draws if draws is None else draws, own.seed if seed is None else seed
+        threshold = own.threshold if threshold is None and mode == own.mode else threshold
         if mode not in get_args(Mode):
             raise CbmError(f"mode must be one of {some(get_args(Mode))}, but is {mode!r}.")
         if draws < 1 or seed < 0 or not (threshold is None or 0 < threshold < 1):
@@ -73,6 +84,8 @@ class GatedModel:
         self, features: Any = None, patches: Any = None, *, values: Values = None
     ) -> np.ndarray:
         """For each image, the share of the draws that choose another class than `predict` does."""
+        if self._inference.mode != "draws":
+            raise CbmError('Uncertainty is over draws. Use model.with_inference("draws").')
         outcomes = self._outcomes(features, patches, values)
         return np.concatenate([batch[_finest(batch)].uncertainty for batch in outcomes])
 
@@ -114,7 +127,7 @@ class GatedModel:
         return GatedExplanation(
             **vars(explain_scores(own.pooled[row], own.logits[row], head, names, top)),
             level=level,
-            uncertainty=float(own.uncertainty[row]),
+            uncertainty=float(own.uncertainty[row]) if self._inference.mode == "draws" else None,
             active=next(iter(active(HIGH)), ()),
             patches=tuple(active(LOW)),
         )

@@ -2,6 +2,7 @@
 
 from cbm_jax import devices, progress
 from cbm_jax.data import run_folder
+from cbm_jax.data.concepts import concept_key
 from cbm_jax.data.dataset import Wanted, choose_entry
 from cbm_jax.data.entry import Entry, Record
 from cbm_jax.data.files import read_json, write_json
@@ -10,7 +11,7 @@ from cbm_jax.models.fitted import ConceptModel
 from cbm_jax.pipeline.reopening import Run
 from cbm_jax.pipeline.reports import write_report
 from cbm_jax.report.audit import verdict
-from cbm_jax.studies.audit import audit
+from cbm_jax.studies.audit import audit, detector_quality
 
 
 def audit_run(run: Run, labels: str | None = None) -> Record:
@@ -20,9 +21,14 @@ def audit_run(run: Run, labels: str | None = None) -> Record:
             f"{run.path} is a gated model, and the audit is of concept layers with a NEC. "
             "`cbm evaluate --truth` compares its attributes with the true ones."
         )
-    detected, truth = _detected(run, labels), run.truth
+    unnamed = run.experiment.method in ("random", "probe")  # no label is of their columns
+    detected, truth = (
+        (None, None) if unnamed and not labels else (_detected(run, labels), run.truth)
+    )
+    by_truth = truth and not labels and (not detected or _names_any(truth, run.model.concepts))
     progress.say("Fitting the controls")
-    result = audit(run.model, run.experiment, run.dataset, detected, truth)
+    result = audit(run.model, run.experiment, run.dataset, truth if by_truth else detected)
+    result["detector"] = list(detector_quality(detected, truth)) if detected and truth else []
     result = {"verdict": verdict(result), **result}
     if devices.is_main_host():
         write_json(run.path / run_folder.AUDIT, result)
@@ -32,9 +38,13 @@ def audit_run(run: Run, labels: str | None = None) -> Record:
 
 
 def _detected(run: Run, name: str | None) -> Entry | None:
-    if name is None and (run.sources.labels or run.experiment.method in ("random", "probe")):
+    if name is None and (run.sources.labels or "truth" in run.experiment.train.needs):
         return run.sources.labels
     names = [entry.name for entry in run.store.entries("detections", "labels")]
     if name not in names and (name or len(names) > 1):
         raise CbmError(f"Choose --labels among those of {run.store.path}: {some(names, 20)}.")
     return choose_entry(run.store, ("detections", "labels"), Wanted(name), "use.labels")
+
+
+def _names_any(truth: Entry, concepts: list[str]) -> bool:
+    return bool({*map(concept_key, truth.recipe["concepts"])} & {*map(concept_key, concepts)})

@@ -8,7 +8,7 @@ from cbm_jax import devices
 from cbm_jax.data.dataset import MissingEntryError, Sources
 from cbm_jax.data.entry import Record
 from cbm_jax.data.files import write_csv, write_text
-from cbm_jax.errors import CbmError, warn
+from cbm_jax.errors import CbmError, some, warn
 from cbm_jax.methods import METHODS
 from cbm_jax.methods.settings import dotted, validated, with_changes
 from cbm_jax.pipeline.config import Config
@@ -22,13 +22,15 @@ def compare(config: Config) -> list[Record]:
     """A row for each method: the mean and deviation of its test measures."""
     out, asked = config.required("out"), config.compare
     rows = {name: _row_config(config, name) for name in asked.methods or asked.rows or METHODS}
+    if unused := [name for name in asked.rows if name not in rows]:
+        warn(f"Not run, as they are not among the methods: the rows {some(unused)}.")
     optional, ready = not (asked.methods or asked.rows), dict[str, Sources]()
     for name, own in rows.items():  # all first, so that a mistake shows before hours of training
-        with _as_row(name, optional):
+        with _as_row(name, MissingEntryError if optional else ()):
             ready[name] = sources_for(own)
     summary, runs = [], []
     for name, sources in ready.items():
-        with _as_row(name, optional), prefixed_warnings(name):
+        with _as_row(name, CbmError if optional else ()), prefixed_warnings(name):
             row, each = compare_row(name, rows[name], sources, asked.seeds, out / "trials")
             summary.append(row)
             runs += each
@@ -44,12 +46,12 @@ def compare(config: Config) -> list[Record]:
 
 
 @contextmanager
-def _as_row(name: str, optional: bool) -> Iterator[None]:
-    """A row that nobody asked for by name is left out if the store cannot serve it."""
+def _as_row(name: str, tolerated: type[CbmError] | tuple[()]) -> Iterator[None]:
+    """A row that nobody asked for by name is left out if it cannot be had."""
     try:
         yield
     except CbmError as error:
-        if not (optional and isinstance(error, MissingEntryError)):
+        if not isinstance(error, tolerated):
             raise CbmError(f"{name}: {error}") from error
         warn(f"Left out {name}: {error}")
 

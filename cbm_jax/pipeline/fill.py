@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from functools import cached_property
 
-from cbm_jax.data.attributes import read_hierarchy, store_truth
+from cbm_jax.data.attributes import newest_truth, read_hierarchy, store_truth
 from cbm_jax.data.concepts import ConceptSet, Vocabulary, read_concepts, read_names
 from cbm_jax.data.dataset import Sources, Wanted, choose_entry, find_sources, missing
 from cbm_jax.data.entry import Entry, Record, Shard
@@ -25,7 +25,10 @@ def sources_for(config: Config, needs: Collection[str] | None = None) -> Sources
         if not Store.exists(config.store_path) and config.store is None:
             raise CbmError("Give --images, or --store with a store that is already filled.")
         return stored_sources(config, needs)
-    if config.use.model_dump(exclude_none=True) not in ({}, {"features": _EMBEDDINGS}):
+    if config.use.model_dump(exclude_none=True, exclude={"truth"}) not in (
+        {},
+        {"features": _EMBEDDINGS},
+    ):
         raise CbmError("[use] chooses among a store's entries, so it cannot go with --images.")
     if {"labels", "texts"} & set(needs) and not config.class_attributes:
         config.required("concepts")
@@ -126,10 +129,10 @@ def _concept_set(vocabulary: Vocabulary, store: Store) -> ConceptSet:
 def _truth(config: Config, store: Store, needs: Collection[str]) -> Entry | None:
     if config.truth:
         return store_truth(store, config.truth)
-    if "truth" not in (*needs, *config.train.uses):
-        return None
+    if "truth" not in needs and not config.use.truth:
+        return newest_truth(store) if "truth" in config.train.uses else None
     entry = choose_entry(store, ("truth",), Wanted(config.use.truth), "use.truth")
-    if entry is None and "truth" in needs:
+    if entry is None:
         raise missing(store, "truth")
     return entry
 

@@ -3,16 +3,17 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
 from cbm_jax.data import run_folder
-from cbm_jax.data.attributes import store_truth
+from cbm_jax.data.attributes import newest_truth, store_truth
 from cbm_jax.data.dataset import Dataset, Sources
 from cbm_jax.data.entry import Entry, Record
 from cbm_jax.data.store import Store
-from cbm_jax.errors import CbmError, warn
+from cbm_jax.errors import CbmError
 from cbm_jax.methods.experiment import Experiment
 from cbm_jax.methods.settings import validated
 from cbm_jax.models.saved import Model, load
@@ -79,9 +80,9 @@ class Run:
     def truth(self) -> Entry | None:
         """True concept labels: those of `truth_file`, else the run's own, else the store's."""
         if self.truth_file:
-            return store_truth(self.store, self.truth_file)
-        if self.sources.truth or not (entries := self.store.entries("truth")):
-            return self.sources.truth
-        if len(entries) > 1:
-            warn(f"{self.store.path} has several sets of true labels. The newest is used.")
-        return max(entries, key=lambda entry: entry.path.stat().st_mtime)
+            return store_truth(self.store, self.truth_file, Path(self._scratch.name))
+        return self.sources.truth or newest_truth(self.store)
+
+    @cached_property
+    def _scratch(self) -> TemporaryDirectory[str]:
+        return TemporaryDirectory(prefix="cbm-jax-")

@@ -33,7 +33,9 @@ def run(config: Config, overwrite: bool = False) -> Record:
     if not overwrite:
         _is_trained(out, config.experiment())  # refuse before hours of precomputing, not after
     trained = train(config, sources_for(config), overwrite)
-    if (out / run_folder.METRICS).exists():  # training anew removes it
+    if config.truth and "truth" in config.train.uses:  # it may have changed, and only scores
+        trained = replace(trained, truth_file=config.truth)
+    elif (out / run_folder.METRICS).exists():  # training anew removes it
         metrics = read_json(out / run_folder.METRICS)
         if "baselines" in metrics or not config.baselines:
             return metrics
@@ -42,7 +44,8 @@ def run(config: Config, overwrite: bool = False) -> Record:
 
 def train(config: Config, sources: Sources, overwrite: bool) -> Run:
     out = config.required("out")
-    if not overwrite and _is_trained(out, config.experiment() | {"sources": sources.identity()}):
+    trained_on = sources if "truth" in config.train.needs else sources._replace(truth=None)
+    if not overwrite and _is_trained(out, config.experiment() | {"sources": trained_on.identity()}):
         progress.say(f"{out} is already trained with these settings")
         return Run(out, sources.store.path)
     trial = config.trial(sources)
@@ -76,6 +79,8 @@ def evaluate(run: Run, with_baselines: bool = True) -> Record:
     dataset = run.dataset
     if "truth" in run.experiment.train.uses:
         dataset = replace(dataset, sources=run.sources._replace(truth=run.truth))
+    elif run.truth_file:
+        raise CbmError("--truth scores a gated run's attributes. For this run, try `cbm audit`.")
     metrics = evaluation.evaluate(model, run.experiment, dataset, training)
     if with_baselines:
         metrics["baselines"] = baselines(model, dataset, run.experiment.head)

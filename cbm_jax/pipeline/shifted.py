@@ -9,7 +9,7 @@ from cbm_jax.data.entry import Entry, Record, changed_preprocessing
 from cbm_jax.data.files import read_json, write_json
 from cbm_jax.data.splits import SPLITS
 from cbm_jax.data.store import Store
-from cbm_jax.errors import CbmError
+from cbm_jax.errors import CbmError, warn
 from cbm_jax.pipeline.reopening import Run
 from cbm_jax.studies.evaluation import evaluate_shifted
 
@@ -40,6 +40,7 @@ def _made_alike(run: Run, store: Store, kind: str, recipe: Record) -> Entry:
         if same and not changed_preprocessing(backbone, entry.origin):
             return entry
     if len(imported) == 1:
+        warn(f"Imported features name no model. Those of {store.path} must be made as the run's.")
         return imported[0]
     how = f"Run `cbm embed` with {backbone['model']}" if backbone["model"] else "Import one set"
     raise CbmError(f"{store.path} has no {kind} like those that {run.path} was trained on. {how}.")

@@ -1,5 +1,6 @@
 """An audit in plain words, and its tables."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -47,7 +48,7 @@ def _on_accuracy(audit: Record) -> Iterator[str]:
         yield "No control on shuffled labels is there to compare with at this NEC and method."
         return
     meaning = (
-        "So labels that are about their own image add to the accuracy."
+        "So, with this seed, labels that are about their own image add to the accuracy."
         if row["control"]["gap_interval"][0] > 0
         else "So its accuracy is no evidence that the concepts mean anything."
     )
@@ -92,12 +93,16 @@ def _on_concepts(audit: Record) -> Iterator[str]:
             yield f"{what}: {size}{examples}."
     own, size = group("undecided")
     if own:
-        fixed = sum(not concept["pairs"] for concept in own)
-        fix = " Set annotate.test = true for more." * (labels["images"] < labels["held_out"])
-        yield (
-            f"The labels cannot decide {size}: for {fixed} they never differ within a class, and "
-            f"for {len(own) - fixed} they are too few.{fix}"
-        )
+        causes = Counter(
+            "too few labels or too weak a signal" if c["pairs"]
+            else "the same label throughout each class" if c["labelled"]
+            else "no labels"
+            for c in own
+        )  # fmt: skip
+        why = "; ".join(f"{count} with {cause}" for cause, count in causes.items())
+        more = labels["model"] and labels["images"] < labels["held_out"]
+        fix = " Set annotate.test = true for more labels." if more else ""
+        yield f"The labels cannot decide {size}: {why}.{fix}"
     if labels["prompts"] == "class":
         yield "The detector was told each image's class. To remove that leak, use --prompts all."
 

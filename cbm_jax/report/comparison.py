@@ -1,6 +1,7 @@
 """The comparison's tables, for the terminal, Markdown and LaTeX, and its plot."""
 
 import re
+from collections.abc import Iterator
 from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from rich.text import Text
 from cbm_jax.data.entry import Record
 from cbm_jax.report.plots import PALETTE, drawing, percent_axis
 from cbm_jax.report.tables import plain_table
+from cbm_jax.solver.nec import NEC_TARGETS
 
 _GATED = {
     "accuracy": "accuracy",
@@ -54,7 +56,7 @@ def grids(summary: list[Record]) -> list[Grid]:
         "not_reasons": "NOT reasons",
     }
     columns = {key: name for key, name in columns.items() if any(key in row for row in sparse)}
-    cells = [[row["name"], *(_cell(row, key) for key in columns)] for row in sparse]
+    cells = [[_marked(row), *(_cell(row, key) for key in columns)] for row in sparse]
     found = [Grid(f"Test accuracy in percent; {over}", ["method", *columns.values()], cells)]
 
     levels = [(row, at) for row in summary for at in ("high", "low") if f"accuracy_{at}" in row]
@@ -72,7 +74,7 @@ def as_terminal(summary: list[Record]) -> Group:
         for row in grid.rows:
             table.add_row(*map(Text, row))
         parts += [Text(grid.title, "bold"), table, Text()]
-    return Group(*parts, Text(_inputs(summary)))
+    return Group(*parts, *map(Text, _notes(summary)))
 
 
 def as_markdown(summary: list[Record]) -> str:
@@ -84,7 +86,7 @@ def as_markdown(summary: list[Record]) -> str:
         rule = ["---", *["---:"] * (len(grid.header) - 1)]
         rows = [f"| {' | '.join(map(escaped, row))} |" for row in (grid.header, rule, *grid.rows)]
         lines += [f"{grid.title}.", "", *rows, ""]
-    return "\n".join([*lines, escaped(_inputs(summary)), ""])
+    return "\n".join([*lines, *map(escaped, _notes(summary)), ""])
 
 
 def as_latex(summary: list[Record]) -> str:
@@ -98,7 +100,7 @@ def as_latex(summary: list[Record]) -> str:
         lines += [f"% {grid.title}", rf"\begin{{tabular}}{{l{'r' * (len(grid.header) - 1)}}}"]
         lines += [r"\toprule", line(grid.header), r"\midrule", *map(line, grid.rows)]
         lines += [r"\bottomrule", r"\end{tabular}", ""]
-    return "\n".join(lines)
+    return "\n".join([*lines, *(f"% {' '.join(note.split())}" for note in _notes(summary)), ""])
 
 
 def plot_comparison(summary: list[Record], path: Path) -> None:
@@ -113,7 +115,9 @@ def plot_comparison(summary: list[Record], path: Path) -> None:
                 continue
             reached = [nec for nec in targets if row.get(f"anec_{nec}") is not None]
             means, spreads = ([row[f"anec_{n}{s}"] or 0 for n in reached] for s in ("", "_std"))
-            axes.errorbar(reached, means, spreads, c=colour, marker=marker, ms=4, label=row["name"])
+            axes.errorbar(
+                reached, means, spreads, c=colour, marker=marker, ms=4, label=_marked(row)
+            )
         axes.set(title="Test accuracy", xlabel="NEC (non-zero weights per class)", xticks=targets)
         percent_axis(axes.yaxis)
 
@@ -123,6 +127,10 @@ def _targets(summary: list[Record]) -> list[int]:
     return sorted({int(match[1]) for match in found if match})
 
 
+def _marked(row: Record) -> str:
+    return f"{row['name']} ({row['variant']}: not ANEC)" if row.get("variant") else row["name"]
+
+
 def _cell(row: Record, key: str) -> str:
     if row.get(key) is None:
         return "not reached" if key in row else "–"
@@ -130,8 +138,10 @@ def _cell(row: Record, key: str) -> str:
     return f"{100 * row[key]:.2f}" + ("" if deviation is None else f" ± {100 * deviation:.2f}")
 
 
-def _inputs(summary: list[Record]) -> str:
-    """Methods on other features are not compared like for like, so say which have which."""
+def _notes(summary: list[Record]) -> Iterator[str]:
+    """What keeps the rows from being compared like for like, or with the paper's."""
     models = dict.fromkeys(row["features"] for row in summary)
     users = {m: ", ".join(row["name"] for row in summary if row["features"] == m) for m in models}
-    return "Features: " + "; ".join(f"{model} for {names}" for model, names in users.items()) + "."
+    yield "Features: " + "; ".join(f"{model} for {names}" for model, names in users.items()) + "."
+    if (targets := _targets(summary)) and targets != list(NEC_TARGETS):
+        yield f"ANEC-avg is over NEC {', '.join(map(str, targets))}, and not the paper's six."

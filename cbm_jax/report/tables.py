@@ -106,7 +106,8 @@ def _gate_lines(explanation: GatedExplanation) -> Iterator[str]:
         more = len(names) - _MOST_NAMES
         return (", ".join(names[:_MOST_NAMES]) or "none") + (f" and {more} more" * (more > 0))
 
-    yield f"{explanation.uncertainty:.0%} of the draws choose another class"
+    if explanation.uncertainty is not None:
+        yield f"{explanation.uncertainty:.0%} of the draws choose another class"
     if explanation.active or not explanation.patches:
         yield f"Active in the whole image: {listed(explanation.active)}"
     for at, names in enumerate(explanation.patches):

@@ -9,7 +9,6 @@ from cbm_jax.data.attributes import MISSING
 from cbm_jax.data.dataset import Dataset, Split
 from cbm_jax.data.entry import Entry, Record
 from cbm_jax.methods.experiment import Experiment
-from cbm_jax.methods.labelled import LayerSettings
 from cbm_jax.metrics.anec import default_nec
 from cbm_jax.metrics.leakage import class_variance, verdict, within_class_auc
 from cbm_jax.models.fitted import ConceptModel, parts_of
@@ -25,18 +24,16 @@ def audit(
     model: ConceptModel,
     experiment: Experiment,
     dataset: Dataset,
-    detected: Entry | None,
-    truth: Entry | None,
+    judge: Entry | None,
 ) -> Record:
-    """Concepts are judged by `truth` if there is any, else by the labels in `detected`."""
+    """Concepts are judged by the labels in `judge`."""
     sources, nec = dataset.sources, default_nec(model.heads)
     models = {"model": model, "random": random_like(model, dataset, experiment.head)}
-    if isinstance(experiment.train, LayerSettings):
-        own = sources.entry(experiment.train.needs[-1])
-        trial = experiment.trial(sources)._replace(dataset=dataset)
-        models["control"] = label_control(trial, _labels(own, experiment), experiment.head)
-    judge = truth or detected
-    labels = Truth.of(_labels(judge, experiment), model.concepts) if judge else None
+    trial = experiment.trial(sources)._replace(dataset=dataset)
+    if control := label_control(experiment.method, trial, experiment.head):
+        models["control"] = control
+    threshold = getattr(experiment.train, "threshold", None) if judge == sources.labels else None
+    labels = Truth.of(_labels(judge, threshold), model.concepts) if judge else None
     held_out = Split.of(sources, np.concatenate([dataset.val.rows, dataset.test.rows]))
     weight = model.heads[nec].weight
     counts = np.count_nonzero(weight, axis=1).tolist()
@@ -46,28 +43,27 @@ def audit(
         "nec": nec,
         "ncc": measure(model, sources, dataset.test)["ncc"],
         "anec": beside_controls(models, dataset),
-        "labels": judge and _described(judge, labels, held_out),
+        "labels": _described(judge, labels.labels, held_out) if judge and labels else None,
         "concepts": [
             {"concept": name, **facts, "weight_share": float(own.sum() / abs(weight).sum())}
             for name, facts, own in concepts
         ],
         "weights_by_class": [list(pair) for pair in zip(model.classes, counts, strict=True)],
         "classes_without_concept": [c for c, n in zip(model.classes, counts, strict=True) if not n],
-        "detector": list(_detector_quality(detected, truth)) if detected and truth else [],
     }
 
 
-def _labels(entry: Entry, experiment: Experiment) -> ConceptLabels:
-    if entry.name.startswith("truth"):
-        return read_true_labels(entry)
-    return read_labels(entry, getattr(experiment.train, "threshold", None))
+def _labels(entry: Entry, threshold: float | None) -> ConceptLabels:
+    is_truth = entry.name.startswith("truth")
+    return read_true_labels(entry) if is_truth else read_labels(entry, threshold)
 
 
-def _described(entry: Entry, labels: Truth | None, held_out: Split) -> Record:
-    assert labels is not None
-    images = int((held_out.rows < labels.labels.present.shape[0]).sum())
+def _described(entry: Entry, labels: ConceptLabels, held_out: Split) -> Record:
+    rows, concepts = held_out.rows[held_out.rows < labels.present.shape[0]], len(labels.names)
+    if labels.missing is not None:
+        rows = rows[labels.missing[rows].sum(axis=1) < concepts]
     facts = {"model": entry.origin["model"], "prompts": entry.recipe.get("prompts")}
-    return {"entry": entry.name, **facts, "images": images, "held_out": len(held_out.rows)}
+    return {"entry": entry.name, **facts, "images": len(rows), "held_out": len(held_out.rows)}
 
 
 def _judged(model: ConceptModel, split: Split, labels: Truth | None) -> Iterator[Record]:
@@ -87,17 +83,19 @@ def _judged(model: ConceptModel, split: Split, labels: Truth | None) -> Iterator
                 "class_variance": None if np.isnan(variance) else variance,
                 "within_class_auc": within.auc if within.pairs else None,
                 "standard_error": within.error if within.pairs else None,
+                "labelled": int(known.sum()),
                 "pairs": within.pairs,
                 "verdict": verdict(variance, within),
             }
 
 
-def _detector_quality(detected: Entry, truth: Entry) -> Iterator[Record]:
+def detector_quality(detected: Entry, truth: Entry) -> Iterator[Record]:
     """Over all pairs of an image and a concept that have a true label."""
     true = Truth.of(read_true_labels(truth), detected.recipe["concepts"])
     known, rows = np.flatnonzero(true.columns >= 0), slice(detected.recipe["rows"])
     assert true.labels.missing is not None
-    present, missing = (m[rows][:, true.columns[known]] for m in true.labels[2:])  # type: ignore[index]
+    marks = (true.labels.present, true.labels.missing)
+    present, missing = (m[rows][:, true.columns[known]] for m in marks)
     thresholds = [detected.origin["threshold"] * factor for factor in _THRESHOLD_FACTORS]
     for threshold in (t for t in thresholds if detected.origin["floor"] <= t < 1 and present.nnz):
         found = read_labels(detected, threshold).present[:, known]

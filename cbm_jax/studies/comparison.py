@@ -15,13 +15,14 @@ def compare_row(
     name: str, experiment: Experiment, sources: Sources, seeds: Sequence[int], folder: Path
 ) -> tuple[Record, list[Record]]:
     """The mean and deviation of each test measure over the seeds, and each seed's own."""
+    experiment = experiment.model_copy(update={"train": experiment.train.resolved(sources)})
     points = [
         Point({"name": name, "seed": seed}, experiment.model_copy(update={"seed": seed}))
         for seed in seeds
     ]
     runs = []
     # Without vmap a seed's figures are those of `cbm run` with that seed, to the bit.
-    for result in run_points(points, sources, False, folder):
+    for result in (results := run_points(points, sources, False, folder)):
         test, anec = result["test"], by_nec(result["test"])
         rest = {_column(key): value for key, value in test.items() if not key.isdecimal()}
         sparse = {f"anec_{nec}": anec.get(nec) for nec in experiment.head.nec}
@@ -29,8 +30,9 @@ def compare_row(
         runs.append({"concepts": result["concepts"]} | (sparse if anec else {}) | rest)
     which = {"name": name, "method": experiment.method}
     features = {"features": sources.features.origin["model"] or "imported"}
+    variant = {"variant": ", ".join(results[0]["variant"])}
     each = [which | {"seed": seed} | run for seed, run in zip(seeds, runs, strict=True)]
-    return which | features | spread(runs), each
+    return which | features | variant | spread(runs), each
 
 
 def _column(measure: str) -> str:

@@ -1,33 +1,44 @@
 """A model's accuracy beside that of models whose concepts mean nothing."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from cbm_jax.data.annotations import ConceptLabels
 from cbm_jax.data.dataset import Dataset
 from cbm_jax.data.entry import Record
+from cbm_jax.methods import supervised, vlg
 from cbm_jax.methods.base import HeadSettings, Trial
 from cbm_jax.methods.labelled import Task, fit_tasks
 from cbm_jax.metrics.leakage import bootstrap_intervals
 from cbm_jax.models.fitted import ConceptModel, parts_of
 from cbm_jax.studies.baselines import prefixed_warnings
 
+_TASKS = {"vlg-cbm": vlg.task, "supervised": supervised.task}
 
-def shuffled_within_classes(labels: ConceptLabels, dataset: Dataset) -> ConceptLabels:
-    """Each image gets the labels of another of its class and split.
 
-    Every class keeps its concepts and how often it shows them. No label is about its image.
+def shuffled_within_classes(task: Task) -> Task:
+    """Each image gets the labels of another of its class and split, and each crop likewise.
+
+    Every class keeps its concepts and how often it shows them. No label is about its picture.
     """
-    rng, source = np.random.default_rng(dataset.seed), np.arange(labels.present.shape[0])
-    for rows, _, y in (dataset.train, dataset.val):
+    dataset, source = task.trial.dataset, np.arange(task.present.shape[0])
+    groups = [(split.rows, split.y) for split in (dataset.train, dataset.val)]
+    if task.crops:
+        crops = source[len(source) - len(task.crops.row) :]
+        groups.append((crops, dataset.sources.store.labels[task.crops.row]))
+    rng = np.random.default_rng(dataset.seed)
+    for rows, y in groups:
         source[rows[np.argsort(y, kind="stable")]] = rows[np.lexsort((rng.random(len(y)), y))]
-    missing = None if labels.missing is None else labels.missing[source]
-    return labels._replace(present=labels.present[source], missing=missing)
+    missing = None if task.missing is None else task.missing[source]
+    return replace(task, present=task.present[source], missing=missing)
 
 
-def label_control(trial: Trial, labels: ConceptLabels, head: HeadSettings) -> ConceptModel:
-    """Trained as the model was, on shuffled labels. It has no crops, whose labels are real."""
+def label_control(method: str, trial: Trial, head: HeadSettings) -> ConceptModel | None:
+    """Trained as the model was, but on shuffled labels. `None` for a method that has no labels."""
+    if method not in _TASKS:
+        return None
     with prefixed_warnings("Control"):
-        task = Task.of(trial, shuffled_within_classes(labels, trial.dataset))
+        task = shuffled_within_classes(_TASKS[method](trial))
         return fit_tasks([task], False)[0].finish(trial.dataset, head)
 
 

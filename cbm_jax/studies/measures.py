@@ -54,12 +54,13 @@ def _of_heads(model: ConceptModel, split: Split) -> Measures:
 
 def _of_gates(model: GatedModel, sources: Sources, split: Split) -> Measures:
     by_class, by_example = _truths(model, sources)
-    values = defaultdict(list)
-    for at, batch in infer(*network_of(model), level_embeddings(sources, model.levels), split.rows):
+    values, (network, inference) = defaultdict(list), network_of(model)
+    for at, batch in infer(network, inference, level_embeddings(sources, model.levels), split.rows):
         for level, own in batch.items():
             values[level].append(own.logits.argmax(axis=1) == split.y[at])
             values[f"active_{level}"].append(own.active.mean(axis=(1, 2)))
-            values[f"uncertainty_{level}"].append(own.uncertainty)
+            if inference.mode == "draws":
+                values[f"uncertainty_{level}"].append(own.uncertainty)
             truths = {"class": by_class[level][split.y[at]]} if level in by_class else {}
             if level in by_example:
                 truths["example"] = by_example[level].values(split.rows[at])

@@ -96,5 +96,6 @@ def _finish(point: Point, trial: Trial, draft: Draft) -> Record:
         "concepts": len(model.concepts),
         "val": measure(model, dataset.sources, dataset.val),
         "test": measure(model, dataset.sources, dataset.test),
+        "variant": sorted({name for head in heads for name in head.variant}),
         "converged": all(head.converged for head in heads),
     }
