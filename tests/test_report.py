@@ -142,7 +142,7 @@ def compare(page, run, heads, images=4, switches=3):
         for text, active in zip(shown["patches"], getattr(why, "patches", ()), strict=True):
             more = f" and {len(active) - 4} more" * (len(active) > 4)
             assert text == (", ".join(active[:4]) or "none") + more
-        if hasattr(why, "uncertainty"):
+        if getattr(why, "uncertainty", None) is not None:
             (remark,) = (text for text in shown["remarks"] if "of the draws" in text)
             assert number(remark.split()[0]) == pytest.approx(100 * why.uncertainty, abs=0.51)
 

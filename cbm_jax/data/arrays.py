@@ -94,7 +94,7 @@ def _loaders(path: Path) -> Loaders:
         file = safe_open(path, "numpy")
         return {key: partial(file.get_tensor, key) for key in file.keys()}  # noqa: SIM118
     if not zipfile.is_zipfile(path):
-        return {path.stem: partial(load_npy, path)}
+        return {path.stem: partial(np.asanyarray, load_npy(path))}
     with zipfile.ZipFile(path) as archive:
         members = archive.infolist()
     require_memory(sum(member.file_size for member in members), f"Unpacking {path}", _MAP_IT)

@@ -1,6 +1,6 @@
 """Training discovery blocks on the evidence lower bound: what CDM and CF-CBM share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from cbm_jax.data.entry import Record
 from cbm_jax.data.table import Table
 from cbm_jax.methods.base import HeadSettings, TrainSettings, Trial
 from cbm_jax.methods.image_text import UNIT_LENGTH, Texts, cross_entropy
-from cbm_jax.models.batches import Examples, shuffled
+from cbm_jax.models.batches import Examples, resident, rows_of, shuffled
 from cbm_jax.models.concept_layer import ConceptLayer
 from cbm_jax.models.discovery import HIGH, LOW, Discovery, Pool
 from cbm_jax.models.gated import GatedModel
@@ -128,25 +128,21 @@ class Task:
 
     def job(self) -> Job:
         dataset, settings, seed, _ = self.trial
-        rows, read = dataset.train.rows, self._reader()
+        arrays = level_embeddings(dataset.sources, self.levels), dataset.sources.store.labels
+        rows, reading = dataset.train.rows, (rows_of(arrays), resident(arrays))
         weights = {level: np.float32(weight) for level, weight in self.kl_weights.items()}
         numbers = np.float32(settings.temperature), np.float32(logit(settings.prior))
         return Job(
             model=self.network,
             loss=NegativeElbo(settings.straight_through),
             constants=Constants(np.uint32(seed), *numbers, weights),
-            epoch=shuffled(rows, read, seed),
-            validation=Examples(dataset.val.rows, read),
+            epoch=shuffled(Examples(rows, *reading), seed),
+            validation=Examples(dataset.val.rows, *reading),
             epochs=settings.epochs or epochs_for(3000, len(rows), settings.batch_size, 10, 200),
             batch_size=settings.batch_size,
             learning_rate=settings.learning_rate,
             tuning=self._tuning,
         )
-
-    def _reader(self) -> Callable[[np.ndarray], Any]:
-        sources = self.trial.dataset.sources
-        embeddings, labels = level_embeddings(sources, self.levels), sources.store.labels
-        return lambda rows: ({k: np.asarray(e[rows]) for k, e in embeddings.items()}, labels[rows])
 
     def _tuning(self, path: str) -> Tuning:
         _, level, part, *_ = path.split(".")

@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from cbm_jax.data.dataset import Dataset, MissingEntryError, Sources
 from cbm_jax.data.table import Table
+from cbm_jax.models.batches import rows_of
 from cbm_jax.models.concept_layer import unit_length
 
 UNIT_LENGTH = Partial(unit_length)
@@ -57,8 +58,7 @@ class Labelled(NamedTuple):
 
 
 def labelled_reader(dataset: Dataset) -> Callable[[np.ndarray], Labelled]:
-    embeddings, labels = dataset.train.features.source, dataset.sources.store.labels
-    return lambda rows: Labelled(np.asarray(embeddings[rows]), labels[rows])
+    return rows_of(Labelled(dataset.train.features.source, dataset.sources.store.labels))
 
 
 def cross_entropy(logits: Array, y: ArrayLike, weights: Array) -> Array:

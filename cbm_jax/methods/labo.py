@@ -120,7 +120,7 @@ class _Task:
             model=_Associations(self.own),
             loss=_loss,
             constants=(self.logit_scale * self.texts.vectors).astype(np.float32),
-            epoch=shuffled(rows, read, seed),
+            epoch=shuffled(Examples(rows, read), seed),
             validation=Examples(dataset.val.rows, read),
             epochs=settings.epochs or epochs_for(3000, len(rows), settings.batch_size, 10, 500),
             batch_size=settings.batch_size,

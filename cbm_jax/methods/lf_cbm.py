@@ -16,7 +16,7 @@ from cbm_jax.methods.base import TrainSettings, Trial
 from cbm_jax.methods.bottleneck import Bottleneck
 from cbm_jax.methods.image_text import Texts, embeddings_of
 from cbm_jax.methods.labelled import unit_scale
-from cbm_jax.models.batches import Examples, shuffled
+from cbm_jax.models.batches import Examples, rows_of, shuffled
 from cbm_jax.models.concept_layer import ConceptLayer, unit_length
 from cbm_jax.models.training import Job, Trained, epochs_for, train
 
@@ -89,18 +89,14 @@ class _Task:
     def job(self) -> Job:
         dataset, settings, seed, _ = self.trial
         features, rows = dataset.train.features, dataset.train.rows
-        embeddings = dataset.sources.entry("embeddings").array("features")
-
-        def read(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            return np.asarray(features.source[rows]), np.asarray(embeddings[rows])
-
+        read = rows_of((features.source, dataset.sources.entry("embeddings").array("features")))
         # The fit ignores scale, so a start this small is soon forgotten and leaves little noise.
         start = np.random.default_rng(seed).normal(0, 1e-3, (len(self.texts.names), features.width))
         return Job(
             model=ConceptLayer.linear(start, unit_scale(features)),
             loss=_misfit,
             constants=self.texts.directions,
-            epoch=shuffled(rows, read, seed),
+            epoch=shuffled(Examples(rows, read), seed),
             validation=Examples(np.random.default_rng(seed).permutation(dataset.val.rows), read),
             epochs=settings.epochs or epochs_for(1000, len(rows), settings.batch_size, 5, 1000),
             batch_size=settings.batch_size,

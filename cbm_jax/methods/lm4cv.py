@@ -131,7 +131,7 @@ def _jobs(trial: Trial, pool: np.ndarray, sizes: list[int]) -> list[Job]:
             model=_Dictionary(atoms, len(dataset.sources.store.classes)),
             loss=_loss,
             constants=_Constants(*map(np.float32, (*shared, np.arange(len(atoms)) < size))),
-            epoch=shuffled(rows, read, seed),
+            epoch=shuffled(Examples(rows, read), seed),
             validation=Examples(dataset.val.rows, read),
             epochs=settings.epochs or epochs_for(2000, len(rows), settings.batch_size, 10, 200),
             batch_size=settings.batch_size,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import jax
 import numpy as np
@@ -10,21 +11,52 @@ from cbm_jax import devices
 from cbm_jax.data.limits import require_memory
 
 _SEGMENT_BYTES = 2**28
+_HELD: WeakValueDictionary[Any, jax.Array] = WeakValueDictionary()
 _SMALLER = "Lower train.batch_size."
 
 
 class Examples(NamedTuple):
-    """One pass: `read` gives a tree of arrays, with a row for each index, for part of `order`."""
+    """One pass: `read` gives a tree of arrays, with a row for each index, for part of `order`.
+
+    With `resident`, such a tree of all rows on the device, only the indices travel.
+    """
 
     order: np.ndarray
     read: Callable[[np.ndarray], Any]
+    resident: Any = None
 
 
 Epochs = Callable[[int], Examples]
 
 
-def shuffled(rows: np.ndarray, read: Callable[[np.ndarray], Any], seed: int) -> Epochs:
-    return lambda epoch: Examples(np.random.default_rng([seed, epoch]).permutation(rows), read)
+def shuffled(examples: Examples, seed: int) -> Epochs:
+    def epoch(number: int) -> Examples:
+        order = np.random.default_rng([seed, number]).permutation(examples.order)
+        return examples._replace(order=order)
+
+    return epoch
+
+
+def rows_of(arrays: Any) -> Callable[[np.ndarray], Any]:
+    return lambda rows: jax.tree.map(lambda array: np.asarray(array[rows]), arrays)
+
+
+def resident(arrays: Any) -> Any:
+    """A tree of arrays on the device; `None` if there are several devices, or it would not fit."""
+    size = sum(array.nbytes for array in jax.tree.leaves(arrays))
+    if devices.mesh().size > 1 or size > devices.memory_budget(mapped=True) / 2:
+        return None
+    return jax.tree.map(_on_device, arrays)
+
+
+def _on_device(array: np.ndarray) -> jax.Array:
+    """The jobs of a sweep map the same file, and share one copy of it."""
+    if not isinstance(array, np.memmap):
+        return devices.replicate(array)
+    key = (array.filename, array.shape)
+    if (held := _HELD.get(key)) is None:
+        held = _HELD[key] = devices.replicate(array)
+    return held
 
 
 class Segment(NamedTuple):
@@ -33,6 +65,14 @@ class Segment(NamedTuple):
     examples: Any
     weights: jax.Array  # zero for padding
     batches: int  # any later ones are all padding
+    resident: Any  # if not `None`, `examples` are indices into this
+
+    def batch(self, one: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
+        """The examples and weights of `one` of the batches."""
+        examples, weights = one
+        if self.resident is not None:
+            examples = jax.tree.map(lambda array: array[one[0]], self.resident)
+        return examples, weights
 
 
 def row_shapes(examples: Examples) -> Any:
@@ -51,7 +91,8 @@ def segments(passes: Sequence[Examples], batch_size: int) -> Iterator[Segment]:
     what = f"A batch of {batch_size:,} examples"
     require_memory(batch_bytes / devices.mesh().size, what, _SMALLER, on_device=True)
     room = min(_SEGMENT_BYTES, devices.memory_budget(mapped=True) / 2)
-    count = -(-batches // max(1, int(room // batch_bytes)))
+    fitting = batches if passes[0].resident is not None else max(1, int(room // batch_bytes))
+    count = -(-batches // fitting)
     length = -(-batches // count)
     per_device = -(-batch_size // devices.mesh().size)
 
@@ -65,10 +106,11 @@ def segments(passes: Sequence[Examples], batch_size: int) -> Iterator[Segment]:
             return read[0] if len(passes) == 1 else jax.tree.map(lambda *a: np.stack(a), *read)
 
         examples, weights = devices.place(piece, axis=1 if len(passes) == 1 else 2)
-        yield Segment(examples, weights, min(length, batches - start))
+        yield Segment(examples, weights, min(length, batches - start), passes[0].resident)
 
 
 def _read(examples: Examples, position: np.ndarray) -> tuple[Any, np.ndarray]:
-    rows = examples.read(examples.order.take(position.ravel(), mode="clip"))
+    rows = examples.order.take(position.ravel(), mode="clip")
+    rows = examples.read(rows) if examples.resident is None else rows.astype(np.int32)
     shaped = jax.tree.map(lambda a: a.reshape(*position.shape, *a.shape[1:]), rows)
     return shaped, (position < len(examples.order)).astype(np.float32)

@@ -192,7 +192,7 @@ def _train_segment(program: _Program, fixed: _Fixed, state: Any, segment: Segmen
 
         def step(i: Array, state: Any) -> Any:
             params, adam = state
-            examples, weights = jax.tree.map(lambda a: a[i], batches)
+            examples, weights = segment.batch(jax.tree.map(lambda a: a[i], batches))
             gradient = jax.grad(_batch_loss, 2)(
                 program,
                 fixed,
@@ -216,7 +216,9 @@ def _train_segment(program: _Program, fixed: _Fixed, state: Any, segment: Segmen
 @partial(jax.jit, static_argnums=0)
 def _summed_loss(program: _Program, fixed: _Fixed, params: Any, segment: Segment) -> Array:
     def run(fixed: _Fixed, params: Any, batches: Any) -> Array:
-        return jax.lax.map(lambda batch: _batch_loss(program, fixed, params, *batch), batches).sum()
+        return jax.lax.map(
+            lambda batch: _batch_loss(program, fixed, params, *segment.batch(batch)), batches
+        ).sum()
 
     return _for_each_job(program, run)(fixed, params, segment[:2])
 
@@ -235,7 +237,15 @@ def _shape(job: Job) -> Any:
     examples = job.epoch(0)
     arrays = [np.shape(leaf) for leaf in jax.tree.leaves((state, job.constants))]
     sizes = (job.epochs, job.batch_size, len(examples.order), len(job.validation.order))
-    return graph, job.loss, job.tuning is None, sizes, str((arrays, row_shapes(examples)))
+    held = [id(array) for array in jax.tree.leaves(examples.resident) if array.ndim > 1]
+    return (
+        graph,
+        job.loss,
+        job.tuning is None,
+        sizes,
+        tuple(held),
+        str((arrays, row_shapes(examples))),
+    )
 
 
 def _vmap_is_faster(jobs: list[Job]) -> bool:

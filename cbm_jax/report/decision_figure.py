@@ -117,5 +117,6 @@ def _notes(decision: Decision) -> list[str]:
         if active := explanation.active:
             more = f" and {len(active) - _MOST_ACTIVE} more" * (len(active) > _MOST_ACTIVE)
             notes.append(f"Active in the whole image: {', '.join(active[:_MOST_ACTIVE])}{more}")
-        notes.append(f"{explanation.uncertainty:.0%} of the draws choose another class")
+        if explanation.uncertainty is not None:
+            notes.append(f"{explanation.uncertainty:.0%} of the draws choose another class")
     return [*notes, flip_sentence(decision)] if decision.flipped else notes

@@ -14,8 +14,8 @@ from cbm_jax.studies.sweep import SweepResult
 
 _BAR_WIDTH = 16
 _MOST_NAMES = 6
-_LEVELS = {"high": "high level (image)", "low": "low level (patches)"}
-_GATED_ROWS = {
+LEVEL_NAMES = {"high": "high level (image)", "low": "low level (patches)"}
+GATED_ROWS = {
     "accuracy": "accuracy",
     "active": "active concepts",
     "uncertainty": "draws that disagree",
@@ -39,8 +39,8 @@ def metrics_table(metrics: Record) -> Group:
 
 def gates_table(metrics: Record) -> Group:
     levels = metrics["levels"]
-    table = plain_table(metrics["method"], *(_LEVELS[level] for level in levels))
-    for key, name in _GATED_ROWS.items():
+    table = plain_table(metrics["method"], *(LEVEL_NAMES[level] for level in levels))
+    for key, name in GATED_ROWS.items():
         if any(cells := [percent(metrics.get(f"{key}_{level}")) for level in levels]):
             table.add_row(name, *cells, style="bold" if key == "accuracy" else "")
     return Group(Text("On the test split", "bold"), table, *map(Text, _notes(metrics)))

@@ -7,7 +7,7 @@ from cbm_jax.data.entry import Record
 from cbm_jax.methods.settings import dotted
 from cbm_jax.report.comparison import Grid
 from cbm_jax.report.survey import Survey
-from cbm_jax.report.tables import _GATED_ROWS, _LEVELS, anec_title, percent
+from cbm_jax.report.tables import GATED_ROWS, LEVEL_NAMES, anec_title, percent
 
 _SCOPES = {"high": "image level", "low": "patch level"}
 
@@ -92,7 +92,7 @@ def _levels(metrics: Record) -> Grid:
     levels = metrics["levels"]
     rows = [
         [name, *(percent(metrics.get(f"{key}_{level}")) for level in levels)]
-        for key, name in _GATED_ROWS.items()
+        for key, name in GATED_ROWS.items()
     ]
-    header = [metrics["method"], *(_LEVELS[level] for level in levels)]
+    header = [metrics["method"], *(LEVEL_NAMES[level] for level in levels)]
     return Grid("On the test split", header, [row for row in rows if any(row[1:])])

@@ -93,11 +93,12 @@ function replayGates(head, image, edits) {
   const draws = level.draws.map((indicators) => pool(level, indicators));
   const logits = meanOf(draws.map((draw) => draw.logits));
   const best = argmax(logits);
+  const others = draws.filter((draw) => argmax(draw.logits) !== best).length;
   return {
     logits,
     scoresFor: (label) => meanOf(draws.map((draw) => draw.inputFor(label))),
     gates: {
-      uncertainty: draws.filter((draw) => argmax(draw.logits) !== best).length / draws.length,
+      uncertainty: draws.length > 1 ? others / draws.length : null,
       image: high && activeNames(high)[0],
       patches: level === low ? activeNames(low) : [],
     },

@@ -37,6 +37,6 @@ function openGates({ uncertainty, image, patches }, chosen) {
     headOf("high") && el("p", {}, el("b", {}, "Whole image: "), namesList(image, IMAGE_NAMES)),
     patches.length > 0 &&
       el("ol", { class: "patch-grid", style: `--grid: ${content.grid}` }, patches.map(cell)),
-    quiet(`${percent(uncertainty, 0)} of the draws choose another class.`),
+    uncertainty !== null && quiet(`${percent(uncertainty, 0)} of the draws choose another class.`),
   ];
 }
