@@ -1,4 +1,4 @@
-"""Solves one problem and trains one model, however the devices are arranged.
+"""Solves one problem and trains two models, however the devices are arranged.
 
 Usage: scale_worker.py FOLDER NAME [OPTIONS OF cbm]. Prints the rows that the solver read.
 """
@@ -19,6 +19,9 @@ folder, name, options = Path(sys.argv[1]), sys.argv[2], sys.argv[3:]
 paths = ["--store", str(folder / "store"), "--out", str(folder / name)]
 with suppress(SystemExit):
     main([*options, "run", *paths, "--nec=3", "--set=train.epochs=4", "--set=train.batch_size=30"])
+gated = ["--method=cf-cbm", "--set=train.epochs=2", "--set=train.batch_size=100"]
+with suppress(SystemExit):
+    main(["train", f"--store={folder}/scenes", f"--out={folder}/{name}-gated", *gated])
 
 rows_read, reads, read = set(), [], Table.read
 

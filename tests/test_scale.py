@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from helpers import ROOT, blobs, finish, judge, planted_arrays, start_python
+from planted_scenes import plant_scenes
 
 import cbm_jax
 from cbm_jax.data.importing import import_arrays
@@ -24,6 +25,7 @@ CPU = {"JAX_PLATFORMS": "cpu"}
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     path = tmp_path_factory.mktemp("scale")
+    plant_scenes(path / "scenes")
     np.save(path / "X.npy", X)
     np.save(path / "y.npy", Y)
     import_arrays(path / "store", ARRAYS)
@@ -55,6 +57,10 @@ def assert_agrees_with_the_plain_run(folder, name):
         cbm_jax.load(folder / run).concept_scores(ARRAYS["X_test"]) for run in (name, "plain")
     ]
     np.testing.assert_allclose(*scores, atol=1e-3)
+    embeddings = np.random.default_rng(0).normal(size=(9, 4, 40))
+    gated = [cbm_jax.load(folder / f"{run}-gated") for run in (name, "plain")]
+    logits = [m.with_inference("probabilities").logits(embeddings[:, 0], embeddings) for m in gated]
+    np.testing.assert_allclose(*logits, atol=1e-3)
     ours, plain = (
         json.loads((folder / run / "metrics.json").read_text()) for run in (name, "plain")
     )

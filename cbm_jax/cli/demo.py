@@ -30,4 +30,4 @@ def demo(
     (explanation,) = run.model.explain(**run.inputs(rows))
     o.show("")
     o.show(explanation_table(run.store.rows["id"][rows[0]].as_py(), explanation))
-    o.show(f"\nThe run is in {config.out}")
+    o.show(f"\nThe run is in {config.out}. Open its report.html in a browser.")

@@ -36,7 +36,7 @@ def run(
     rest = {"preset": preset, "method": method, "prompts": prompts, "device": device}
     config = o.configure(file, changes, **data, **models, **rest, nec=nec, seed=seed)
     o.show(metrics_table(runs.run(config, overwrite)))
-    o.show(f"The run is in {config.out}")
+    o.show(f"The run is in {config.out}. Open its report.html in a browser.")
 
 
 def train(
