@@ -141,7 +141,8 @@ def _cell(row: Record, key: str) -> str:
 def _notes(summary: list[Record]) -> Iterator[str]:
     """What keeps the rows from being compared like for like, or with the paper's."""
     models = dict.fromkeys(row["features"] for row in summary)
-    users = {m: ", ".join(row["name"] for row in summary if row["features"] == m) for m in models}
-    yield "Features: " + "; ".join(f"{model} for {names}" for model, names in users.items()) + "."
+    for model in models:
+        users = [row["name"] for row in summary if row["features"] == model]
+        yield f"Features: {model}" + (f", for {'; '.join(users)}." if len(models) > 1 else ".")
     if (targets := _targets(summary)) and targets != list(NEC_TARGETS):
         yield f"ANEC-avg is over NEC {', '.join(map(str, targets))}, and not the paper's six."
