@@ -47,7 +47,8 @@ def cubed_cosine(
     outputs: Float[Array, "images concepts"], targets: Array, weights: Float[Array, " images"]
 ) -> Float[Array, " concepts"]:
     """Of each pair of columns, centred and cubed. Cubing favours the images that stand out."""
-    share = weights[:, None] / jnp.maximum(weights.sum(), 1e-30)  # a batch may be all padding
+    weights = jnp.where(weights.any(), weights, 1)  # a batch may be all padding
+    share = weights[:, None] / weights.sum()
 
     def cubed(columns: Array) -> Array:
         centred = columns - (share * columns).sum(axis=0)

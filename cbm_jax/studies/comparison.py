@@ -16,10 +16,7 @@ def compare_row(
 ) -> tuple[Record, list[Record]]:
     """The mean and deviation of each test measure over the seeds, and each seed's own."""
     experiment = experiment.model_copy(update={"train": experiment.train.resolved(sources)})
-    points = [
-        Point({"name": name, "seed": seed}, experiment.model_copy(update={"seed": seed}))
-        for seed in seeds
-    ]
+    points = [Point({"seed": seed}, experiment.model_copy(update={"seed": seed})) for seed in seeds]
     runs = []
     # Without vmap a seed's figures are those of `cbm run` with that seed, to the bit.
     for result in (results := run_points(points, sources, False, folder)):
