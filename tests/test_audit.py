@@ -1,6 +1,7 @@
 """The audit, against planted concepts and planted leaks."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from cbm_jax.methods import vlg
 from cbm_jax.methods.experiment import Experiment
 from cbm_jax.metrics import leakage
 from cbm_jax.pipeline.reopening import SAMPLE_STORE
+from cbm_jax.report.audit import _on_accuracy
+from cbm_jax.studies import controls
 from cbm_jax.studies.controls import shuffled_within_classes
 
 QUICK = ["--nec", 2, "--set", "train.epochs=15", "--set", "train.learning_rate=0.01"]
@@ -97,6 +100,19 @@ def test_the_control_keeps_each_class_its_concepts_and_no_picture_its_own():
             for a, b in zip(after[examples].T, before[examples].T, strict=True)
         ]
         assert np.nanmean(mixed) == pytest.approx(0.5, abs=0.03)
+
+
+def test_a_control_that_falls_short_is_compared_at_its_largest_nec(monkeypatch):
+    right = {
+        "model": {5: np.ones(50, int), 10: np.ones(50, int)},
+        "control": {4: np.arange(50) % 2},
+    }
+    monkeypatch.setattr(controls, "_right", lambda model, _: model)
+    table = controls.beside_controls(right, SimpleNamespace(seed=0))
+    assert (table["5"]["control"]["nec"], table["5"]["control"]["gap"]) == (4, 0.5)
+    assert "control" not in table["10"]
+    (sentence,) = _on_accuracy({"nec": 5, "anec": table})
+    assert "class, at NEC 4. So, with this seed, labels that are about their own image" in sentence
 
 
 @pytest.mark.parametrize(

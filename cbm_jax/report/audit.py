@@ -23,7 +23,9 @@ def audit_table(audit: Record) -> Group:
     names = [name for name in _MODELS if any(name in row for row in audit["anec"].values())]
     table = plain_table("NEC", *(_MODELS[name] for name in names))
     for nec, row in audit["anec"].items():
-        table.add_row(nec, *(_accuracy(row[k]) if k in row else "not reached" for k in names))
+        table.add_row(
+            nec, *(_accuracy(row[k], int(nec)) if k in row else "not reached" for k in names)
+        )
     parts: list[RenderableType] = [Text("Test accuracy, with 95% intervals", "bold"), table, Text()]
     if audit["detector"]:
         table = plain_table("threshold", "precision", "recall")
@@ -35,24 +37,28 @@ def audit_table(audit: Record) -> Group:
     return Group(*parts, *(Text(f"• {sentence}") for sentence in audit["verdict"]))
 
 
-def _accuracy(figures: Record) -> str:
+def _accuracy(figures: Record, nec: int) -> str:
     low, high = figures["interval"]
-    return f"{figures['accuracy']:.2%} ({100 * low:.1f}–{100 * high:.1f})"
+    return f"{figures['accuracy']:.2%} ({100 * low:.1f}–{100 * high:.1f}){_at(figures, nec)}"
+
+
+def _at(figures: Record, nec: int) -> str:
+    return "" if figures["nec"] == nec else f", at NEC {figures['nec']}"
 
 
 def _on_accuracy(audit: Record) -> Iterator[str]:
-    row = audit["anec"][str(audit["nec"])]
-    if "random" in row:
-        yield f"At NEC {audit['nec']} the model is {_gap(row['random'])} a random concept layer."
+    nec, row = audit["nec"], audit["anec"][str(audit["nec"])]
+    if random := row.get("random"):
+        yield f"At NEC {nec} the model is {_gap(random)} a random concept layer{_at(random, nec)}."
     if "control" not in row:
-        yield "No control on shuffled labels is there to compare with at this NEC and method."
+        yield "There is no control on shuffled labels for this method and NEC."
         return
     meaning = (
         "So, with this seed, labels that are about their own image add to the accuracy."
         if row["control"]["gap_interval"][0] > 0
         else "So its accuracy is no evidence that the concepts mean anything."
     )
-    control = "a control whose labels were shuffled within each class"
+    control = f"a control whose labels were shuffled within each class{_at(row['control'], nec)}"
     yield f"It is {_gap(row['control'])} {control}. {meaning}"
 
 

@@ -9,6 +9,7 @@ from cbm_jax.data.entry import Record
 from cbm_jax.methods import supervised, vlg
 from cbm_jax.methods.base import HeadSettings, Trial
 from cbm_jax.methods.labelled import Task, fit_tasks
+from cbm_jax.metrics.anec import default_nec
 from cbm_jax.metrics.leakage import bootstrap_intervals
 from cbm_jax.models.fitted import ConceptModel, parts_of
 from cbm_jax.studies.baselines import prefixed_warnings
@@ -45,20 +46,22 @@ def label_control(method: str, trial: Trial, head: HeadSettings) -> ConceptModel
 def beside_controls(models: dict[str, ConceptModel], dataset: Dataset) -> Record:
     """By NEC and model: the test accuracy, and how far the first model is above it.
 
-    Each comes as a mean with its bootstrap interval. The gaps are paired by image.
+    Each comes as a mean with its bootstrap interval. The gaps are paired by image. Another model
+    that falls short of the first one's default NEC stands there with its own largest.
     """
     right = {name: _right(model, dataset) for name, model in models.items()}
-    first = next(iter(right.values()))
-    table: Record = {}
-    for nec, own in first.items():
-        others = {name: each[nec] for name, each in right.items() if nec in each}
+    first, table = next(iter(right)), dict[str, Record]()
+    for nec, own in right[first].items():
+        is_main = nec == default_nec(right[first])
+        heads = {name: min(nec, max(each)) if is_main else nec for name, each in right.items()}
+        others = {name: right[name][at] for name, at in heads.items() if at in right[name]}
         columns = np.column_stack([*others.values(), *(own - each for each in others.values())])
         figures = np.vstack([columns.mean(axis=0), bootstrap_intervals(columns, dataset.seed)]).T
         accuracies, gaps = figures.reshape(2, -1, 3).tolist()
         table[str(nec)] = {
-            name: {"accuracy": accuracy[0], "interval": accuracy[1:]}
-            | ({} if each is own else {"gap": gap[0], "gap_interval": gap[1:]})
-            for (name, each), accuracy, gap in zip(others.items(), accuracies, gaps, strict=True)
+            name: {"nec": heads[name], "accuracy": accuracy[0], "interval": accuracy[1:]}
+            | ({} if name == first else {"gap": gap[0], "gap_interval": gap[1:]})
+            for name, accuracy, gap in zip(others, accuracies, gaps, strict=True)
         }
     return table
 
