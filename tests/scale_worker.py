@@ -37,4 +37,5 @@ X, y = np.load(folder / "X.npy", mmap_mode="r"), np.load(folder / "y.npy")
 (head,) = cbm_jax.elastic_net_path(X, y, [0.015])
 np.savez(folder / f"{name}-{jax.process_index()}.npz", weight=head.weight, bias=head.bias)
 facts = {"devices": jax.device_count(), "rows": [min(rows_read), max(rows_read)]}
-print(json.dumps(facts | {"times_read": sum(reads) / len(X), "most_at_once": max(reads[2:])}))
+facts["most_at_once"] = max(reads[3:], default=0)  # the first three find the moments
+print(json.dumps(facts | {"times_read": sum(reads) / len(X)}))

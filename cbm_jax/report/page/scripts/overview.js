@@ -35,6 +35,10 @@ function regularisationPath(head) {
     y: source_nec,
     text: percent(metrics.anec[nec], 0),
   }));
+  if (points.length === 1) {
+    const note = "One head makes no path. Train with several targets, such as --nec 1,2,3,4,5.";
+    return el("div", { class: "card" }, el("h2", {}, "Regularisation path"), quiet(note));
+  }
   return chartCard({
     title: "Regularisation path",
     x: penaltyAxis,
