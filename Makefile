@@ -28,5 +28,5 @@ $(BIN)/python:
 .venv/.dev: EXTRAS := [dev]
 .venv/.all: EXTRAS := [dev,precompute,cub,tfds]
 .venv/.core .venv/.dev .venv/.all: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".$(EXTRAS)"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".$(EXTRAS)"
 	@touch $@

@@ -52,7 +52,7 @@ class Level(NamedTuple):
 
 
 KL_BUDGET = 0.1
-_GENERATOR = "philox4x32"  # on a CPU, twice as fast as the default
+_GENERATOR = "threefry4x32"  # faster than the default on a CPU; Philox fails when sharded
 
 
 class Constants(NamedTuple):
