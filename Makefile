@@ -3,6 +3,9 @@ BIN := .venv/bin
 # Test files run side by side, and the threads of OpenBLAS would spin against each other.
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
+# Packages are compiled as they are first imported, which the tests' many subprocesses must keep.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-core lint
 
 demo: .venv/.core

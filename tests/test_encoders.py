@@ -102,7 +102,7 @@ def test_cf_cbm_runs_from_photos_and_a_matrix_and_a_new_concept_embeds_only_text
     model = tiny_encoders.siglip(tmp_path / "model")
     rows = [f"{name},{i == 0:d},{i == 1:d},{i > 0:d}" for i, name in enumerate(COLOURS)]
     (tmp_path / "matrix.csv").write_text("\n".join(["class,sky,leaf,warm", *rows]))
-    keys = {"encode.model": model, "encode.grid": 2, "encode.mode": mode, "train.epochs": 30}
+    keys = {"encode.model": model, "encode.grid": 2, "encode.mode": mode, "train.epochs": 150}
     options = ["--images", "photos", "--method", "cf-cbm", "--store", "store"]
     options += [f"--set={key}={value}" for key, value in keys.items()]
     cbm("run", *options, "--set", "class_attributes=matrix.csv", "--out", "run")

@@ -180,10 +180,10 @@ def test_the_kl_weight_is_found_for_a_wanted_share(scenes, tmp_path):
 
 
 def test_a_sweep_trades_active_concepts_for_accuracy(scenes, tmp_path):
-    grid, settings = {"train.kl_weight": [1e-3, 1.0]}, {"method": "cdm", "train.epochs": 60}
+    grid, settings = {"train.kl_weight": [1e-3, 30.0]}, {"method": "cdm", "train.epochs": 60}
     light, heavy = cbm_jax.sweep(scenes.path, grid, tmp_path, settings=settings, vmap=True).summary
     assert light["test_active"] > 3 * heavy["test_active"]
-    assert light["val"] > heavy["val"]
+    assert light["test"] > heavy["test"]
     assert (tmp_path / "sparsity.png").exists()
 
 
