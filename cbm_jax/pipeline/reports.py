@@ -9,7 +9,7 @@ from PIL import Image
 
 from cbm_jax.data import run_folder
 from cbm_jax.data.entry import Record
-from cbm_jax.data.files import read_json, reading_saved, staged
+from cbm_jax.data.files import read_json, reading_saved, write_text
 from cbm_jax.data.sources import images_of
 from cbm_jax.errors import CbmError, warn
 from cbm_jax.models.fitted import parts_of
@@ -28,8 +28,7 @@ _AUDITED = ("concept", "class_variance", "within_class_auc", "verdict")
 def write_report(run: Run, metrics: Record) -> Path:
     """Write `report.html`, with the audit's findings if the run has been audited."""
     page = render(run.path.resolve().name, survey_of(run, metrics), _read_audit(run))
-    with staged(path := run.path / run_folder.REPORT) as draft:
-        draft.write_text(page, encoding="utf-8")
+    write_text(path := run.path / run_folder.REPORT, page)
     return path
 
 
