@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from cbm_jax.errors import CbmError, argument
-from cbm_jax.precompute.loading import describe, from_transformers, loading, pick_device
+from cbm_jax.precompute.loading import describe, from_transformers, loading, pick_device, ready
 from cbm_jax.precompute.specs import BackboneSpec
 
 
@@ -36,7 +36,7 @@ class Backbone:
         self.prepare = parts.prepare
         self.library, self.model = library, parts.model
         self._forward = parts.forward
-        parts.model.eval().to(self.device)
+        ready(parts.model, self.device)
 
     @torch.inference_mode()
     def embed(self, prepared: Sequence[torch.Tensor]) -> np.ndarray:

@@ -21,6 +21,7 @@ from cbm_jax.precompute.loading import (
     loading,
     pick_device,
     quiet_transformers,
+    ready,
 )
 from cbm_jax.precompute.specs import BackboneSpec
 
@@ -90,7 +91,7 @@ def load_encoder(spec: BackboneSpec, device: str | None = None) -> Encoder:
     encoder.origin = describe(f"{library}:{name}", encoder.model, encoder.preprocessing)
     encoder.origin |= {"checkpoint": spec.checkpoint_path, "frame": encoder.frame}
     encoder.device = target
-    encoder.model.eval().to(target)
+    ready(encoder.model, target)
     return encoder
 
 

@@ -25,6 +25,11 @@ def pick_device(name: str | None) -> torch.device:
         raise CbmError(f"PyTorch cannot use device {name!r}: {cause}. Try 'cpu'.") from error
 
 
+def ready(model: Any, device: torch.device) -> None:
+    """Prepare a model for inference. Convolutions are faster with their channels last."""
+    model.eval().to(device, memory_format=torch.channels_last)
+
+
 @contextmanager
 def loading(model: str, way_out: str, in_presets: bool = True) -> Iterator[None]:
     """Turn whatever a model library raises into an error that says what to do."""
