@@ -1,17 +1,18 @@
 # The public names. `__init__.py` reads this file, and imports each on first use.
 from . import nn as nn
 from . import theory as theory
-from .analysis.audit.results import Audit as Audit
-from .analysis.comparison import Comparison as Comparison
-from .analysis.evaluation import evaluate as evaluate
-from .analysis.evidence import fit_evidence as fit_evidence
-from .analysis.sweep import SweepResult as SweepResult
-from .arrays.data import ConceptData as ConceptData
-from .arrays.data_splits import Splits as Splits
+from .analyses.audit.results import Audit as Audit
+from .analyses.comparison import Comparison as Comparison
+from .analyses.evaluation import evaluate as evaluate
+from .analyses.evidence import fit_evidence as fit_evidence
+from .analyses.sweep import SweepResult as SweepResult
+from .data.data import ConceptData as ConceptData
+from .data.data_splits import Splits as Splits
 from .errors import CbmError as CbmError
 from .errors import CbmWarning as CbmWarning
 from .errors import ConvergenceWarning as ConvergenceWarning
 from .errors import NecWarning as NecWarning
+from .io.verification import Verification as Verification
 from .methods import register_method as register_method
 from .methods.base import Method as Method
 from .methods.base import TrainSettings as TrainSettings
@@ -35,7 +36,6 @@ from .models.results import Evaluation as Evaluation
 from .models.results import GatedEvaluation as GatedEvaluation
 from .models.results import HeadsEvaluation as HeadsEvaluation
 from .models.sparse import ConceptModel as ConceptModel
-from .readers.verification import Verification as Verification
 from .report.paths import plot_cv as plot_cv
 from .report.paths import plot_path as plot_path
 from .runs.audits import audit as audit

@@ -17,10 +17,13 @@ from benchmarking import hardware, timed
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
-from cbm_jax.analysis.evaluation import evaluate
-from cbm_jax.arrays.boxes import Boxes
-from cbm_jax.arrays.origin import Origin
-from cbm_jax.arrays.table import Moments
+from cbm_jax.analyses.evaluation import evaluate
+from cbm_jax.data.boxes import Boxes
+from cbm_jax.data.origin import Origin
+from cbm_jax.data.table import Moments
+from cbm_jax.io.images import file_digest
+from cbm_jax.io.store.dataset import Sources
+from cbm_jax.io.store.store import Store
 from cbm_jax.methods.experiment import Experiment
 from cbm_jax.models.explanation import Linear, Names
 from cbm_jax.models.gated import GatedModel
@@ -29,14 +32,11 @@ from cbm_jax.models.sparse import ConceptModel
 from cbm_jax.models.sparse_parts import InterventionValues, Parts
 from cbm_jax.nn.concept_layer import ConceptLayer
 from cbm_jax.nn.discovery import DiscoveryNetwork
-from cbm_jax.readers.images import file_digest
 from cbm_jax.runs.reopening import Run
 from cbm_jax.runs.reports import write_run_report
 from cbm_jax.runs.saving import write_model
 from cbm_jax.solver.head import Head
 from cbm_jax.solver.nec import NEC_TARGETS
-from cbm_jax.store.dataset import Sources
-from cbm_jax.store.store import Store
 
 CLASSES = [f"class number {c}" for c in range(1000)]
 CONCEPTS = [f"a made-up concept, number {k}" for k in range(4500)]

@@ -12,7 +12,7 @@ import numpy as np
 from benchmarking import hardware, timed
 
 from cbm_jax import theory
-from cbm_jax.readers.arrays import read_array
+from cbm_jax.io.arrays import read_array
 
 
 def load_classifier(path: Path | None) -> tuple[np.ndarray, np.ndarray]:

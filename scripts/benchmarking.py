@@ -25,7 +25,7 @@ class Verdict(NamedTuple):
 def load_problem(path: Path | None, rows: int) -> tuple[np.ndarray, np.ndarray]:
     """Standardised `X_train` and `y_train` (0, 1, …) of an .npz; without one, `rows` made up."""
     if path is not None:
-        from cbm_jax.readers.arrays import read_array  # peers import this file, and lack cbm_jax
+        from cbm_jax.io.arrays import read_array  # peers import this file, and lack cbm_jax
 
         return read_array(f"{path}:X_train"), read_array(f"{path}:y_train")
     # Shaped like CIFAR-100's concept logits: 824 linear functions of 512 features.

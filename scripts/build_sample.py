@@ -14,14 +14,14 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from cbm_jax.io.concepts import read_concepts
+from cbm_jax.io.images import scan_images
+from cbm_jax.io.store.images import store_images
+from cbm_jax.io.store.store import Store
 from cbm_jax.precompute.embeddings import Embedder
 from cbm_jax.precompute.specs import PRESETS, BackboneSpec, TokenShape
 from cbm_jax.precompute.stages import Precompute
 from cbm_jax.precompute.tokens import embed_tokens
-from cbm_jax.readers.concepts import read_concepts
-from cbm_jax.readers.images import scan_images
-from cbm_jax.store.images import store_images
-from cbm_jax.store.store import Store
 
 SCRIPTS = Path(__file__).resolve().parent
 SAMPLE = SCRIPTS.parent / "cbm_jax" / "sample" / "store"

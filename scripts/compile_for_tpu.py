@@ -25,8 +25,8 @@ from jax.sharding import Mesh
 
 import cbm_jax as cbm
 from cbm_jax import devices
-from cbm_jax.analysis.plan.hardware import Machine
-from cbm_jax.analysis.plan.tpu import COMPILER_ENVIRONMENT, bytes_a_chip, has_compiler, tpu_mesh
+from cbm_jax.analyses.plan.hardware import Machine
+from cbm_jax.analyses.plan.tpu import COMPILER_ENVIRONMENT, bytes_a_chip, has_compiler, tpu_mesh
 from cbm_jax.methods import METHODS
 from cbm_jax.methods.base import LoopSettings
 from cbm_jax.solver.device.compiled import trace_round

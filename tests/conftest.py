@@ -54,7 +54,7 @@ def planted():
 
 @pytest.fixture(scope="session")
 def planted_store(tmp_path_factory, planted):
-    from cbm_jax.store.importing import import_arrays
+    from cbm_jax.io.store.importing import import_arrays
 
     names = [f"part {k}" for k in range(12)]
     path = tmp_path_factory.mktemp("planted") / "store"

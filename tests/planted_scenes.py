@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from cbm_jax import ConceptData, Splits
-from cbm_jax.store.store import Store
+from cbm_jax.io.store.store import Store
 
 CLASSES, ATTRIBUTES, PATCHES, WIDTH, TRAIN, TEST = 6, 18, 4, 40, 480, 240
 ORIGIN = {"model": "planted", "revision": None, "weights": "0", "frame": "whole"}

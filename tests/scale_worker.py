@@ -12,8 +12,8 @@ import jax
 import numpy as np
 
 import cbm_jax
-from cbm_jax.arrays.table import Table
 from cbm_jax.cli import main
+from cbm_jax.data.table import Table
 
 folder, name, options = Path(sys.argv[1]), sys.argv[2], sys.argv[3:]
 paths = ["--store", str(folder / "store"), "--out", str(folder / name)]

@@ -32,8 +32,8 @@ from cbm_jax.cli import (
 from cbm_jax.cli.parsing import Command, Group
 from cbm_jax.cli.spelling import as_flag
 from cbm_jax.errors import CbmError, CbmWarning, arguments_spelled
+from cbm_jax.io.remote import with_urls
 from cbm_jax.progress import console, keep_talking, printing
-from cbm_jax.readers.remote import with_urls
 
 app = typer.Typer(
     cls=Group,

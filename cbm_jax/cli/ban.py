@@ -18,7 +18,7 @@ def ban(
 ) -> None:
     """Remove concepts from a run, and refit any heads."""
     from cbm_jax.errors import some
-    from cbm_jax.readers.files import read_json
+    from cbm_jax.io.files import read_json
     from cbm_jax.report.tables import metrics_table, percent
     from cbm_jax.runs.run_folder import METRICS
 

@@ -8,7 +8,7 @@ import typer
 
 from cbm_jax.cli import options as o
 from cbm_jax.cli.parsing import Command
-from cbm_jax.readers.concepts import read_concepts
+from cbm_jax.io.concepts import read_concepts
 
 app = typer.Typer(help="Work with concept lists.", no_args_is_help=True)
 

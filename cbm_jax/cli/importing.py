@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from cbm_jax.errors import CbmError
-from cbm_jax.readers.remote import with_urls
+from cbm_jax.io.remote import with_urls
 
 
 class Dtype(StrEnum):
@@ -67,14 +67,14 @@ def import_(
     texts, class_texts and class_attributes.
     Files are .npy, .npz, .safetensors or .pt, and only the last needs PyTorch.
     """
-    from cbm_jax.readers.arrays import read_array, read_bundle
-    from cbm_jax.readers.concepts import read_concepts, read_names
-    from cbm_jax.store.attributes import store_truth
-    from cbm_jax.store.images import store_images
-    from cbm_jax.store.importing import ARRAY_NAMES, import_arrays
-    from cbm_jax.store.sources import open_images
-    from cbm_jax.store.store import Store
-    from cbm_jax.store.vlg_annotations import store_annotations
+    from cbm_jax.io.arrays import read_array, read_bundle
+    from cbm_jax.io.concepts import read_concepts, read_names
+    from cbm_jax.io.store.attributes import store_truth
+    from cbm_jax.io.store.images import store_images
+    from cbm_jax.io.store.importing import ARRAY_NAMES, import_arrays
+    from cbm_jax.io.store.sources import open_images
+    from cbm_jax.io.store.store import Store
+    from cbm_jax.io.store.vlg_annotations import store_annotations
 
     named = {"X_train": features, "y_train": labels, "C_train": concept_labels}
     named |= {"X_test": test_features, "y_test": test_labels}

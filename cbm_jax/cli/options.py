@@ -8,8 +8,8 @@ import typer
 from rich.console import Console, RenderableType
 
 from cbm_jax.errors import CbmError, warn
+from cbm_jax.io.remote import with_urls
 from cbm_jax.methods import DEFAULT_METHOD, METHODS
-from cbm_jax.readers.remote import with_urls
 
 if TYPE_CHECKING:
     from cbm_jax.runs.config import Config

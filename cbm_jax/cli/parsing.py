@@ -6,7 +6,7 @@ from typing import Any
 from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from cbm_jax.errors import CbmError, warn
-from cbm_jax.readers import remote
+from cbm_jax.io import remote
 from cbm_jax.runs import termination
 
 # The parameters that name a store, a run or a folder of results.

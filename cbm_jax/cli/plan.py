@@ -47,12 +47,12 @@ def plan(
     if "jax" not in sys.modules:  # leave this machine's own accelerator to the jobs that use it
         os.environ["JAX_PLATFORMS"] = "cpu"
 
-    from cbm_jax.analysis.plan.hardware import Machine
-    from cbm_jax.analysis.plan.planning import make_plan
-    from cbm_jax.analysis.plan.workload import Workload
+    from cbm_jax.analyses.plan.hardware import Machine
+    from cbm_jax.analyses.plan.planning import make_plan
+    from cbm_jax.analyses.plan.workload import Workload
+    from cbm_jax.io.store.store import Store
     from cbm_jax.report.plans import plan_table
     from cbm_jax.runs.plans import sizes_in
-    from cbm_jax.store.store import Store
     from cbm_jax.training import Precision
 
     machine = Machine.named(device)

@@ -8,7 +8,7 @@ from cbm_jax.cli import options as o
 from cbm_jax.cli.startup import parse_part
 
 if TYPE_CHECKING:
-    from cbm_jax.store.entry import Entry
+    from cbm_jax.io.store.entry import Entry
 
 Shard = Annotated[str, typer.Option(metavar="I/N", help="Do one of N parts of the work, from 0.")]
 

@@ -56,7 +56,7 @@ def parse_part(text: str, option: str) -> tuple[int, int]:
 
 def _keep_compilations() -> None:
     """Through the environment, which JAX reads on import, so that users' own settings win."""
-    from cbm_jax.readers.download import cache_folder
+    from cbm_jax.io.download import cache_folder
 
     if "jax" in sys.modules or "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return

@@ -73,11 +73,11 @@ def theory(
     if foreign := [c for c in changes or [] if not c.startswith(("head.", "use.features"))]:
         raise CbmError(f"cbm theory takes only head settings and use.features, not {foreign[0]}.")
 
-    from cbm_jax.readers.arrays import read_array, read_bundle
+    from cbm_jax.io.arrays import read_array, read_bundle
+    from cbm_jax.io.store.importing import ARRAY_NAMES
+    from cbm_jax.io.store.store import Store
     from cbm_jax.report.theory import theory_tables
     from cbm_jax.runs import theory as studies
-    from cbm_jax.store.importing import ARRAY_NAMES
-    from cbm_jax.store.store import Store
 
     study = studies.TheoryStudy.checked(_values(ks), _values(error), draws, seed, _values(widths))
     config = o.configure(None, changes, nec=nec)

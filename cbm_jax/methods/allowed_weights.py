@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cbm_jax.arrays.data import ConceptData
+from cbm_jax.data.data import ConceptData
 from cbm_jax.errors import CbmError, MissingDataError, argument, some
 from cbm_jax.methods.base import HeadSettings
 from cbm_jax.methods.label_sources import class_lists

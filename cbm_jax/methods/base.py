@@ -11,9 +11,9 @@ import optax
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from cbm_jax import __version__
-from cbm_jax.arrays.concept_labels import Annotations
-from cbm_jax.arrays.data import ConceptData
-from cbm_jax.arrays.origin import Json, Origin
+from cbm_jax.data.concept_labels import Annotations
+from cbm_jax.data.data import ConceptData
+from cbm_jax.data.origin import Json, Origin
 from cbm_jax.errors import CbmError
 from cbm_jax.methods.settings import Settings
 from cbm_jax.models.base import Model

@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from cbm_jax import progress
-from cbm_jax.arrays.concept_labels import MISSING, ConceptLabels
-from cbm_jax.arrays.data import ConceptData
-from cbm_jax.arrays.groups import exclusive_groups
-from cbm_jax.arrays.limits import require_memory
-from cbm_jax.arrays.origin import Json
-from cbm_jax.arrays.table import Moments, Table
+from cbm_jax.data.concept_labels import MISSING, ConceptLabels
+from cbm_jax.data.data import ConceptData
+from cbm_jax.data.groups import exclusive_groups
+from cbm_jax.data.limits import require_memory
+from cbm_jax.data.origin import Json
+from cbm_jax.data.table import Moments, Table
 from cbm_jax.errors import warn
 from cbm_jax.methods.allowed_weights import allowed_weights
 from cbm_jax.methods.base import HeadSettings, Trial

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.special import expit
 
-from cbm_jax.arrays.boxes import Boxes
+from cbm_jax.data.boxes import Boxes
 
 # The log-odds of a concept before any model has seen the image.
 _LISTED, _UNLISTED, _CLASS_UNKNOWN = 1.0, -3.5, -2.0

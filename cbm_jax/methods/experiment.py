@@ -5,9 +5,9 @@ from typing import Any
 
 from pydantic import Field, NonNegativeInt, SerializeAsAny, ValidationInfo, field_validator
 
-from cbm_jax.arrays.data import ConceptData
-from cbm_jax.arrays.data_splits import Splits
-from cbm_jax.arrays.origin import Json
+from cbm_jax.data.data import ConceptData
+from cbm_jax.data.data_splits import Splits
+from cbm_jax.data.origin import Json
 from cbm_jax.errors import MissingDataError, some
 from cbm_jax.methods import DEFAULT_METHOD, METHODS
 from cbm_jax.methods.allowed_weights import no_own_concepts

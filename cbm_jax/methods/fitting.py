@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from cbm_jax import progress
-from cbm_jax.arrays.data import ConceptData
-from cbm_jax.arrays.data_splits import Splits
+from cbm_jax.data.data import ConceptData
+from cbm_jax.data.data_splits import Splits
 from cbm_jax.errors import CbmError
 from cbm_jax.methods import DEFAULT_METHOD, METHODS
 from cbm_jax.methods.base import Callback, Draft, LoopSettings, Trial

@@ -11,9 +11,9 @@ from jaxtyping import Array, ArrayLike
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from scipy.special import logit
 
-from cbm_jax.arrays.data import ConceptData
-from cbm_jax.arrays.origin import Json
-from cbm_jax.arrays.table import Table
+from cbm_jax.data.data import ConceptData
+from cbm_jax.data.origin import Json
+from cbm_jax.data.table import Table
 from cbm_jax.methods.base import Draft, LoopSettings, Trial
 from cbm_jax.methods.image_text import UNIT_LENGTH, Texts, cross_entropy
 from cbm_jax.models.gated import GatedModel

@@ -7,8 +7,8 @@ import optax
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from cbm_jax.arrays.concept_labels import MISSING
-from cbm_jax.arrays.data import ConceptData
+from cbm_jax.data.concept_labels import MISSING
+from cbm_jax.data.data import ConceptData
 from cbm_jax.errors import MissingDataError, argument
 from cbm_jax.nn.concept_layer import unit_length
 from cbm_jax.nn.losses import weighted_bce

@@ -6,12 +6,12 @@ from typing import Literal, NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
-from cbm_jax.arrays.concept_labels import MISSING, Annotations, ConceptLabels, MatchedLabels
-from cbm_jax.arrays.data import ConceptData
-from cbm_jax.arrays.groups import ConceptGroup
-from cbm_jax.arrays.limits import require_memory
-from cbm_jax.arrays.names import concept_key
-from cbm_jax.arrays.parts import concept_parts
+from cbm_jax.data.concept_labels import MISSING, Annotations, ConceptLabels, MatchedLabels
+from cbm_jax.data.data import ConceptData
+from cbm_jax.data.groups import ConceptGroup
+from cbm_jax.data.limits import require_memory
+from cbm_jax.data.names import concept_key
+from cbm_jax.data.parts import concept_parts
 from cbm_jax.errors import CbmError, MissingDataError, argument, some
 from cbm_jax.methods.base import Trial
 from cbm_jax.methods.combined_labels import BestBoxes, Opinions, combine

@@ -18,11 +18,11 @@ from pydantic import (
 from scipy.sparse import vstack
 
 from cbm_jax import progress
-from cbm_jax.arrays.concept_labels import ConceptLabels, Crops
-from cbm_jax.arrays.data import ConceptData
-from cbm_jax.arrays.groups import GroupPositions, exclusive_groups, group_positions
-from cbm_jax.arrays.origin import Json
-from cbm_jax.arrays.table import Table
+from cbm_jax.data.concept_labels import ConceptLabels, Crops
+from cbm_jax.data.data import ConceptData
+from cbm_jax.data.groups import GroupPositions, exclusive_groups, group_positions
+from cbm_jax.data.origin import Json
+from cbm_jax.data.table import Table
 from cbm_jax.errors import CbmError, some, warn
 from cbm_jax.methods.base import LoopSettings, Trial
 from cbm_jax.methods.bottleneck import Bottleneck

@@ -14,7 +14,7 @@ from jaxtyping import Array
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from scipy.special import softmax, xlogy
 
-from cbm_jax.arrays.data import ConceptData
+from cbm_jax.data.data import ConceptData
 from cbm_jax.methods.base import LoopSettings, Method, Trial
 from cbm_jax.methods.bottleneck import Bottleneck
 from cbm_jax.methods.image_text import (

@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Array, Float
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from cbm_jax.arrays.data import ConceptData
-from cbm_jax.arrays.table import Table
+from cbm_jax.data.data import ConceptData
+from cbm_jax.data.table import Table
 from cbm_jax.errors import CbmError, argument, some, warn
 from cbm_jax.methods.base import LoopSettings, Method, Trial
 from cbm_jax.methods.bottleneck import Bottleneck

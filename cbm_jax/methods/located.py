@@ -11,10 +11,10 @@ from typing import ClassVar, Literal
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from cbm_jax.arrays.data import ConceptData
-from cbm_jax.arrays.groups import exclusive_groups, group_positions, groups_among
-from cbm_jax.arrays.parts import concept_parts
-from cbm_jax.arrays.table import Table
+from cbm_jax.data.data import ConceptData
+from cbm_jax.data.groups import exclusive_groups, group_positions, groups_among
+from cbm_jax.data.parts import concept_parts
+from cbm_jax.data.table import Table
 from cbm_jax.errors import MissingDataError, argument
 from cbm_jax.methods.base import LoopSettings, Method, Trial
 from cbm_jax.methods.bottleneck import Bottleneck

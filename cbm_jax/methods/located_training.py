@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array
 from scipy.special import logit
 
-from cbm_jax.arrays.groups import GroupPositions
+from cbm_jax.data.groups import GroupPositions
 from cbm_jax.methods.combined_labels import BestBoxes
 from cbm_jax.nn.located import LocatedConceptLayer, box_cross_entropy
 from cbm_jax.nn.losses import concept_cross_entropy

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from cbm_jax import progress
-from cbm_jax.arrays.data import ConceptData
-from cbm_jax.arrays.table import Table
+from cbm_jax.data.data import ConceptData
+from cbm_jax.data.table import Table
 from cbm_jax.errors import ConvergenceWarning, warn
 from cbm_jax.methods.base import Method, Trial
 from cbm_jax.methods.bottleneck import Bottleneck

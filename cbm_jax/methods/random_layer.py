@@ -6,8 +6,8 @@ from typing import Self
 import numpy as np
 from pydantic import PositiveInt
 
-from cbm_jax.arrays.data import ConceptData
-from cbm_jax.arrays.limits import require_memory
+from cbm_jax.data.data import ConceptData
+from cbm_jax.data.limits import require_memory
 from cbm_jax.methods.base import Method, TrainSettings, Trial
 from cbm_jax.methods.bottleneck import Bottleneck
 from cbm_jax.nn import ConceptLayer

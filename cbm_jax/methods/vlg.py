@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from cbm_jax.arrays.concept_labels import Annotations, Crops
+from cbm_jax.data.concept_labels import Annotations, Crops
 from cbm_jax.errors import CbmError, argument, warn
 from cbm_jax.methods.base import Method, Trial
 from cbm_jax.methods.bottleneck import Bottleneck

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from cbm_jax import devices
-from cbm_jax.arrays.checks import column_names
-from cbm_jax.arrays.labels import as_labels
-from cbm_jax.arrays.table import Table
+from cbm_jax.data.checks import column_names
+from cbm_jax.data.labels import as_labels
+from cbm_jax.data.table import Table
 from cbm_jax.errors import CbmError, some, warn
 from cbm_jax.metrics.ranking import rank
 from cbm_jax.solver.columns import in_order

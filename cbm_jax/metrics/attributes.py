@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cbm_jax.arrays.concept_labels import MISSING
+from cbm_jax.data.concept_labels import MISSING
 
 
 class Agreement(NamedTuple):

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.stats import rankdata
 
-from cbm_jax.arrays.boxes import Boxes
-from cbm_jax.arrays.concept_labels import MISSING
+from cbm_jax.data.boxes import Boxes
+from cbm_jax.data.concept_labels import MISSING
 
 POINTING_RADIUS = 0.1
 """A concept is placed rightly within this distance of a true point, as a fraction of the image."""

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from cbm_jax.arrays.concept_labels import MISSING
-from cbm_jax.arrays.targets import has_both_values
+from cbm_jax.data.concept_labels import MISSING
+from cbm_jax.data.targets import has_both_values
 from cbm_jax.metrics.ranking import rank
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
-from cbm_jax.arrays.table import Table
+from cbm_jax.data.table import Table
 
 _ELEMENTS_AT_ONCE = 2**26
 

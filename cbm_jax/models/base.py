@@ -12,10 +12,10 @@ from flax import nnx
 from scipy.special import expit, softmax
 
 import cbm_jax
-from cbm_jax.arrays.data import ConceptData
-from cbm_jax.arrays.groups import ConceptGroup
-from cbm_jax.arrays.origin import Json
-from cbm_jax.arrays.table import Table
+from cbm_jax.data.data import ConceptData
+from cbm_jax.data.groups import ConceptGroup
+from cbm_jax.data.origin import Json
+from cbm_jax.data.table import Table
 from cbm_jax.errors import CbmError
 from cbm_jax.models.explanation import Explanation, Linear, Names
 from cbm_jax.models.flips import Flip

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 from scipy.special import expit
 
-from cbm_jax.arrays.table import Moments
+from cbm_jax.data.table import Moments
 from cbm_jax.models.explanation import Correction, Explanation, Names
 from cbm_jax.models.naming import positions
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from cbm_jax.arrays.origin import Json
+from cbm_jax.data.origin import Json
 from cbm_jax.errors import CbmError
 from cbm_jax.models.naming import positions
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy.special import softmax
 
-from cbm_jax.arrays.groups import ConceptGroup
+from cbm_jax.data.groups import ConceptGroup
 from cbm_jax.errors import CbmError
 
 

@@ -10,9 +10,9 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.special import expit
 
-from cbm_jax.arrays.data import ConceptData
-from cbm_jax.arrays.origin import Json, Origin
-from cbm_jax.arrays.table import Table
+from cbm_jax.data.data import ConceptData
+from cbm_jax.data.origin import Json, Origin
+from cbm_jax.data.table import Table
 from cbm_jax.errors import CbmError, argument, some
 from cbm_jax.models.base import Beliefs, Classifier, Model, Nec, Refit, Scan, Static, Values
 from cbm_jax.models.corrections import with_corrections

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cbm_jax.arrays.data import ConceptData
+from cbm_jax.data.data import ConceptData
 from cbm_jax.errors import CbmError, some
 from cbm_jax.nn.discovery import HIGH, LOW
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 import jax
 import numpy as np
 
-from cbm_jax.arrays.concept_labels import MatchedLabels
-from cbm_jax.arrays.data import ConceptData
+from cbm_jax.data.concept_labels import MatchedLabels
+from cbm_jax.data.data import ConceptData
 from cbm_jax.metrics.attributes import agreement
 from cbm_jax.models.inference import Outcome
 from cbm_jax.models.results import LevelEvaluation

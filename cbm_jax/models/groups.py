@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from cbm_jax.arrays.groups import ConceptGroup, GroupPositions, group_positions
-from cbm_jax.arrays.names import concept_key, label_key
+from cbm_jax.data.groups import ConceptGroup, GroupPositions, group_positions
+from cbm_jax.data.names import concept_key, label_key
 from cbm_jax.errors import CbmError, some
 from cbm_jax.models.explanation import Names
 from cbm_jax.models.naming import positions

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cbm_jax.arrays.checks import as_numbers
-from cbm_jax.arrays.data import ConceptData
-from cbm_jax.arrays.limits import require_memory
-from cbm_jax.arrays.origin import Json
-from cbm_jax.arrays.table import Table
+from cbm_jax.data.checks import as_numbers
+from cbm_jax.data.data import ConceptData
+from cbm_jax.data.limits import require_memory
+from cbm_jax.data.origin import Json
+from cbm_jax.data.table import Table
 from cbm_jax.errors import CbmError
 from cbm_jax.models.base import Locations, Nec, Values
 from cbm_jax.models.evidence import Evidence

@@ -7,9 +7,9 @@ from typing import Any, Self
 import numpy as np
 from scipy.special import expit
 
-from cbm_jax.arrays.origin import Json
-from cbm_jax.arrays.table import Table
-from cbm_jax.arrays.targets import has_both_values
+from cbm_jax.data.origin import Json
+from cbm_jax.data.table import Table
+from cbm_jax.data.targets import has_both_values
 from cbm_jax.errors import CbmError, some, warn
 from cbm_jax.metrics.decisions import contributing_concepts, keep_largest, negated_reasons
 from cbm_jax.metrics.multilabel import LabelScores, best_thresholds

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cbm_jax.arrays.names import concept_key, readable_class_name
+from cbm_jax.data.names import concept_key, readable_class_name
 from cbm_jax.errors import CbmError, some
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from cbm_jax.arrays.origin import Json, Origin
+from cbm_jax.data.origin import Json, Origin
 from cbm_jax.solver.coefficient_path import CoefficientPath
 
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from cbm_jax.arrays.origin import Json
+from cbm_jax.data.origin import Json
 
 ConceptColumns = dict[str, list[float | None]]
 """Figures by name, each with a value for every concept, or `None` where it is undefined."""

@@ -10,11 +10,11 @@ import numpy as np
 from jax.tree_util import Partial
 from scipy.special import expit
 
-from cbm_jax.arrays.checks import with_columns
-from cbm_jax.arrays.data import ConceptData
-from cbm_jax.arrays.groups import group_positions, groups_among
-from cbm_jax.arrays.origin import Json
-from cbm_jax.arrays.table import Table
+from cbm_jax.data.checks import with_columns
+from cbm_jax.data.data import ConceptData
+from cbm_jax.data.groups import group_positions, groups_among
+from cbm_jax.data.origin import Json
+from cbm_jax.data.table import Table
 from cbm_jax.errors import CbmError, some, warn
 from cbm_jax.metrics.anec import default_nec
 from cbm_jax.models import sparse_formats

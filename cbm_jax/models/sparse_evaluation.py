@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cbm_jax.arrays.table import Table
+from cbm_jax.data.table import Table
 from cbm_jax.metrics.anec import average, default_nec
 from cbm_jax.models.base import Model
 from cbm_jax.models.multilabel import MultilabelEvaluation, label_figures

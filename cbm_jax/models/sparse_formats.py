@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from cbm_jax.arrays.groups import ConceptGroup
-from cbm_jax.arrays.origin import Json
-from cbm_jax.arrays.table import Moments
+from cbm_jax.data.groups import ConceptGroup
+from cbm_jax.data.origin import Json
+from cbm_jax.data.table import Moments
 from cbm_jax.models.base import Model
 from cbm_jax.models.explanation import Linear, Names
 from cbm_jax.models.sparse_parts import InterventionValues, Parts, inverse

@@ -10,7 +10,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from cbm_jax import devices
-from cbm_jax.arrays.table import Moments, Table
+from cbm_jax.data.table import Moments, Table
 from cbm_jax.errors import CbmError, warn
 from cbm_jax.metrics.decisions import contributing_concepts, keep_largest, negated_reasons
 from cbm_jax.models.base import Beliefs, Classifier

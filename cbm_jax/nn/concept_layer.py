@@ -10,7 +10,7 @@ from flax import nnx
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float
 
-from cbm_jax.arrays.groups import GroupPositions
+from cbm_jax.data.groups import GroupPositions
 from cbm_jax.errors import CbmError
 from cbm_jax.nn.affine import Affine, as_float32
 from cbm_jax.nn.groups import checked_positions, group_log_odds, layer_function, with_groups

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from cbm_jax.arrays.groups import GroupPositions
+from cbm_jax.data.groups import GroupPositions
 from cbm_jax.errors import CbmError
 
 

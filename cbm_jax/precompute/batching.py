@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from cbm_jax.arrays.limits import require_memory
-from cbm_jax.arrays.origin import Json
+from cbm_jax.data.limits import require_memory
+from cbm_jax.data.origin import Json
 from cbm_jax.errors import CbmError, warn
+from cbm_jax.io.arrays import STORED_DTYPES
+from cbm_jax.io.listing import Images
+from cbm_jax.io.pictures import UnreadableImageError
+from cbm_jax.io.store.entry import Compute, Parts, PlannedEntry
+from cbm_jax.io.store.store import Store
 from cbm_jax.precompute.reuse import known_rows
 from cbm_jax.progress import Advance
-from cbm_jax.readers.arrays import STORED_DTYPES
-from cbm_jax.readers.listing import Images
-from cbm_jax.readers.pictures import UnreadableImageError
-from cbm_jax.store.entry import Compute, Parts, PlannedEntry
-from cbm_jax.store.store import Store
 
 IMAGES_AT_ONCE = 32
 

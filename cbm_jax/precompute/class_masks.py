@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from cbm_jax.arrays.boxes import Boxes
+from cbm_jax.data.boxes import Boxes
+from cbm_jax.io.store.entry import Entry, Parts, PlannedEntry
+from cbm_jax.io.store.store import Store
 from cbm_jax.progress import Advance
-from cbm_jax.store.entry import Entry, Parts, PlannedEntry
-from cbm_jax.store.store import Store
 
 
 def is_owl(detector: str) -> bool:

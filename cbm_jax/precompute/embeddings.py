@@ -8,15 +8,15 @@ import numpy as np
 from PIL import Image
 
 from cbm_jax import progress
-from cbm_jax.arrays.grid import patch_corners
-from cbm_jax.arrays.origin import Json
+from cbm_jax.data.grid import patch_corners
+from cbm_jax.data.origin import Json
+from cbm_jax.io.concepts import Vocabulary, readable_class_name
+from cbm_jax.io.listing import Images
+from cbm_jax.io.store.entry import Entry, PlannedEntry, Shard, require_same_model
+from cbm_jax.io.store.store import Store
 from cbm_jax.precompute.batching import IMAGES_AT_ONCE, RowModel, needs_precompute_extra, row_by_row
 from cbm_jax.precompute.crops import cut
 from cbm_jax.precompute.specs import BackboneSpec, PatchMode
-from cbm_jax.readers.concepts import Vocabulary, readable_class_name
-from cbm_jax.readers.listing import Images
-from cbm_jax.store.entry import Entry, PlannedEntry, Shard, require_same_model
-from cbm_jax.store.store import Store
 
 if TYPE_CHECKING:
     from cbm_jax.precompute.encoders import Encoder

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from cbm_jax.arrays.grid import Frame
-from cbm_jax.arrays.origin import Json
+from cbm_jax.data.grid import Frame
+from cbm_jax.data.origin import Json
 from cbm_jax.errors import CbmError, some, warn
 from cbm_jax.precompute.backbones import load_open_clip
 from cbm_jax.precompute.loading import (

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from cbm_jax.arrays.origin import Json
+from cbm_jax.data.origin import Json
 from cbm_jax.errors import CbmError, argument, some
 
 

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cbm_jax.arrays.boxes import Boxes
-from cbm_jax.arrays.names import readable_class_name
-from cbm_jax.arrays.origin import Json
-from cbm_jax.store.entry import Entry, PlannedEntry, changed_preprocessing, finished_chunks
-from cbm_jax.store.store import Store
+from cbm_jax.data.boxes import Boxes
+from cbm_jax.data.names import readable_class_name
+from cbm_jax.data.origin import Json
+from cbm_jax.io.store.entry import Entry, PlannedEntry, changed_preprocessing, finished_chunks
+from cbm_jax.io.store.store import Store
 
 
 class Piece(NamedTuple):

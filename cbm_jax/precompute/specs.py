@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from cbm_jax.arrays.origin import Json
+from cbm_jax.data.origin import Json
 from cbm_jax.errors import CbmError, some
-from cbm_jax.readers.files import read_text, sha256
+from cbm_jax.io.files import read_text, sha256
 
 Prompts = Literal["class", "all"]
 DetectorInputs = Literal["vlg-cbm", "verbatim"]

@@ -7,9 +7,14 @@ import numpy as np
 from PIL import Image
 
 from cbm_jax import progress
-from cbm_jax.arrays.boxes import Boxes
-from cbm_jax.arrays.names import readable_class_name
+from cbm_jax.data.boxes import Boxes
+from cbm_jax.data.names import readable_class_name
 from cbm_jax.errors import CbmError, argument
+from cbm_jax.io.arrays import STORED_DTYPES
+from cbm_jax.io.concepts import ConceptSet
+from cbm_jax.io.listing import Images
+from cbm_jax.io.store.entry import Entry, Parts, PlannedEntry, Shard, require_same_model
+from cbm_jax.io.store.store import Store
 from cbm_jax.precompute.batching import (
     IMAGES_AT_ONCE,
     RowModel,
@@ -29,11 +34,6 @@ from cbm_jax.precompute.specs import (
     model_recipe,
 )
 from cbm_jax.progress import Advance
-from cbm_jax.readers.arrays import STORED_DTYPES
-from cbm_jax.readers.concepts import ConceptSet
-from cbm_jax.readers.listing import Images
-from cbm_jax.store.entry import Entry, Parts, PlannedEntry, Shard, require_same_model
-from cbm_jax.store.store import Store
 
 if TYPE_CHECKING:
     from cbm_jax.precompute.backbones import Backbone

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 from PIL import Image
 
 from cbm_jax import progress
-from cbm_jax.arrays.limits import in_bytes
+from cbm_jax.data.limits import in_bytes
 from cbm_jax.errors import CbmError, argument
+from cbm_jax.io.store.entry import Entry, PlannedEntry
 from cbm_jax.precompute.batching import IMAGES_AT_ONCE, RowModel, row_by_row
 from cbm_jax.precompute.specs import BackboneSpec, TokenShape
 from cbm_jax.precompute.stages import Precompute, load_backbone
-from cbm_jax.store.entry import Entry, PlannedEntry
 
 if TYPE_CHECKING:
     from cbm_jax.precompute.token_grids import TokenBackbone

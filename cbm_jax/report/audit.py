@@ -3,8 +3,8 @@
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from cbm_jax.analysis.audit.results import Audit, ComparedAccuracy
-from cbm_jax.analysis.audit.verdict import at
+from cbm_jax.analyses.audit.results import Audit, ComparedAccuracy
+from cbm_jax.analyses.audit.verdict import at
 from cbm_jax.report.tables import percent, plain_table
 
 _TITLES = {

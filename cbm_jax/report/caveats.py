@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import scipy
 
-from cbm_jax.arrays.origin import Json
+from cbm_jax.data.origin import Json
 from cbm_jax.methods.targets import are_default
 from cbm_jax.solver.nec import NEC_TARGETS
 

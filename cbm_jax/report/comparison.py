@@ -8,7 +8,7 @@ from pathlib import Path
 from rich.console import Group
 from rich.text import Text
 
-from cbm_jax.arrays.origin import Json
+from cbm_jax.data.origin import Json
 from cbm_jax.report.lettering import wrapped
 from cbm_jax.report.plots import PALETTE, drawing, percent_axis
 from cbm_jax.report.tables import plain_table

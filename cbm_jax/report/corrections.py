@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from cbm_jax.analysis.corrections import Corrections
+from cbm_jax.analyses.corrections import Corrections
 from cbm_jax.report.plots import BLUE, GREY, ORANGE, drawing, percent_axis
 from cbm_jax.report.tables import percent, plain_table
 

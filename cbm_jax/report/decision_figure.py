@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from PIL import Image
 
-from cbm_jax.arrays.grid import Frame, patch_corners
+from cbm_jax.data.grid import Frame, patch_corners
 from cbm_jax.models.explanation import Explanation, GatedExplanation, LocatedReason, Reason
 from cbm_jax.report.explanations import Decision, flip_sentence
 from cbm_jax.report.heat_maps import draw_heat_maps, draw_points

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from rich.console import Group
 from rich.text import Text
 
-from cbm_jax.arrays.origin import Json
+from cbm_jax.data.origin import Json
+from cbm_jax.io.files import csv_text
 from cbm_jax.models.explanation import Explanation, LabelExplanation, LocatedReason
 from cbm_jax.models.flips import Flip
-from cbm_jax.readers.files import csv_text
 from cbm_jax.report.tables import explanation_table
 
 _REASON_COLUMNS = ("concept", "score", "weight", "contribution")

@@ -9,7 +9,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from cbm_jax.errors import warn
-from cbm_jax.readers.files import staged
+from cbm_jax.io.files import staged
 
 _MISSING_GLYPH = re.compile(r"Glyph \d+ .*missing from|Matplotlib currently does not support")
 

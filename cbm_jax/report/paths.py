@@ -12,7 +12,7 @@ from matplotlib.ticker import NullFormatter, StrMethodFormatter
 from rich.console import Group
 from rich.text import Text
 
-from cbm_jax.arrays.origin import Json
+from cbm_jax.data.origin import Json
 from cbm_jax.errors import CbmError, some
 from cbm_jax.report.lettering import wrapped
 from cbm_jax.report.plots import GREY, PALETTE

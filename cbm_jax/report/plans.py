@@ -3,8 +3,8 @@
 from rich.console import Group
 from rich.text import Text
 
-from cbm_jax.analysis.plan.planning import Plan
-from cbm_jax.arrays.limits import in_bytes
+from cbm_jax.analyses.plan.planning import Plan
+from cbm_jax.data.limits import in_bytes
 from cbm_jax.report.tables import plain_table
 
 

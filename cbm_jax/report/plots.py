@@ -10,9 +10,9 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from cbm_jax.analysis.sweep import SweepResult
-from cbm_jax.analysis.trials import label
-from cbm_jax.arrays.origin import Json
+from cbm_jax.analyses.sweep import SweepResult
+from cbm_jax.analyses.trials import label
+from cbm_jax.data.origin import Json
 from cbm_jax.report.caveats import shown_necs
 from cbm_jax.report.lettering import save_figure
 from cbm_jax.report.tables import anec_title, sweep_title

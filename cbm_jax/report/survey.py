@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cbm_jax.analysis.evaluation import concept_columns
-from cbm_jax.analysis.faithfulness import true_columns
-from cbm_jax.arrays.data import ConceptData
-from cbm_jax.arrays.grid import patch_corners
-from cbm_jax.arrays.origin import Json
+from cbm_jax.analyses.evaluation import concept_columns
+from cbm_jax.analyses.faithfulness import true_columns
+from cbm_jax.data.data import ConceptData
+from cbm_jax.data.grid import patch_corners
+from cbm_jax.data.origin import Json
 from cbm_jax.errors import CbmError
 from cbm_jax.methods import METHODS
 from cbm_jax.models.base import Classifier, Model

@@ -8,8 +8,8 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from cbm_jax.analysis.sweep import SweepResult
-from cbm_jax.arrays.origin import Json
+from cbm_jax.analyses.sweep import SweepResult
+from cbm_jax.data.origin import Json
 from cbm_jax.models.explanation import Explanation, GatedExplanation, LocatedReason, Reason
 from cbm_jax.report import caveats
 from cbm_jax.report.findings import agreement_note, baseline_warning, faithfulness_notes

@@ -9,7 +9,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from cbm_jax.analysis.random_cbl_results import ErrorStudy, TheoryResult
+from cbm_jax.analyses.random_cbl_results import ErrorStudy, TheoryResult
 from cbm_jax.report.plots import BLUE, GREY, ORANGE, drawing
 from cbm_jax.report.tables import anec_title, percent, plain_table
 

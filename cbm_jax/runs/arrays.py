@@ -5,16 +5,16 @@ from pathlib import Path
 import numpy as np
 
 from cbm_jax import devices
-from cbm_jax.arrays.labels import as_labels
-from cbm_jax.arrays.origin import Json
-from cbm_jax.arrays.table import Moments, Table
+from cbm_jax.data.labels import as_labels
+from cbm_jax.data.origin import Json
+from cbm_jax.data.table import Moments, Table
 from cbm_jax.errors import CbmError, argument
+from cbm_jax.io import checksums
+from cbm_jax.io.arrays import read_bundle
+from cbm_jax.io.files import staged, write_json
 from cbm_jax.methods.base import HeadSettings
 from cbm_jax.methods.bottleneck import search_history
 from cbm_jax.metrics.anec import accuracies, anec, anec_record
-from cbm_jax.readers import checksums
-from cbm_jax.readers.arrays import read_bundle
-from cbm_jax.readers.files import staged, write_json
 from cbm_jax.report.plots import plot_anec
 from cbm_jax.runs import run_folder
 from cbm_jax.runs.checkpoints import resumable

@@ -5,20 +5,20 @@ from pathlib import Path
 import numpy as np
 
 from cbm_jax import devices
-from cbm_jax.analysis.audit import audit_model
-from cbm_jax.analysis.audit.results import Audit
-from cbm_jax.arrays.data_splits import Splits
+from cbm_jax.analyses.audit import audit_model
+from cbm_jax.analyses.audit.results import Audit
+from cbm_jax.data.data_splits import Splits
 from cbm_jax.errors import CbmError, argument, some
+from cbm_jax.io import checksums, remote
+from cbm_jax.io.files import write_json
+from cbm_jax.io.store.dataset import Wanted, choose_entry
+from cbm_jax.io.store.entry import Entry
 from cbm_jax.methods import METHODS
 from cbm_jax.models.base import Model
-from cbm_jax.readers import checksums, remote
-from cbm_jax.readers.files import write_json
 from cbm_jax.runs import run_folder
 from cbm_jax.runs.claims import require_writable
 from cbm_jax.runs.reopening import Run, open_run, refuse_run_arguments
 from cbm_jax.runs.reports import refresh_report
-from cbm_jax.store.dataset import Wanted, choose_entry
-from cbm_jax.store.entry import Entry
 
 
 @remote.uploading()

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from cbm_jax.analysis.banning import ban_concepts, check_ban
-from cbm_jax.arrays.data import ConceptData
-from cbm_jax.arrays.data_splits import Splits
+from cbm_jax.analyses.banning import ban_concepts, check_ban
+from cbm_jax.data.data import ConceptData
+from cbm_jax.data.data_splits import Splits
 from cbm_jax.errors import CbmError, argument
+from cbm_jax.io import remote
 from cbm_jax.models.base import Model
-from cbm_jax.readers import remote
 from cbm_jax.runs import run_folder
 from cbm_jax.runs.checkpoints import resumable
 from cbm_jax.runs.claims import claimed

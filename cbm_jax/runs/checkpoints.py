@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 
 from cbm_jax import devices
-from cbm_jax.analysis.numerics import numerics_digest
+from cbm_jax.analyses.numerics import numerics_digest
 from cbm_jax.errors import CbmError, warn
-from cbm_jax.readers import remote
-from cbm_jax.readers.drafts import remove
-from cbm_jax.readers.orbax_folders import load_tree, save_tree
+from cbm_jax.io import remote
+from cbm_jax.io.drafts import remove
+from cbm_jax.io.orbax_folders import load_tree, save_tree
 from cbm_jax.runs import termination
 from cbm_jax.training.checkpoints import Arrays, Checkpoints, fingerprint
 

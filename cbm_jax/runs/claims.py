@@ -12,8 +12,8 @@ from filelock import FileLock, Timeout
 
 from cbm_jax import devices
 from cbm_jax.errors import CbmError, argument
-from cbm_jax.readers import remote
-from cbm_jax.readers.drafts import remove_abandoned_drafts
+from cbm_jax.io import remote
+from cbm_jax.io.drafts import remove_abandoned_drafts
 from cbm_jax.runs import termination
 
 _LOCK = ".run.lock"

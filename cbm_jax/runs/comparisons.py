@@ -6,23 +6,23 @@ from pathlib import Path
 from typing import Any
 
 from cbm_jax import devices
-from cbm_jax.analysis.baselines import prefixed_warnings
-from cbm_jax.analysis.comparison import Comparison, compare_fitted, compare_seeds
-from cbm_jax.analysis.trials import ResultFolder
-from cbm_jax.arrays.data import ConceptData
-from cbm_jax.arrays.data_splits import Splits
+from cbm_jax.analyses.baselines import prefixed_warnings
+from cbm_jax.analyses.comparison import Comparison, compare_fitted, compare_seeds
+from cbm_jax.analyses.trials import ResultFolder
+from cbm_jax.data.data import ConceptData
+from cbm_jax.data.data_splits import Splits
 from cbm_jax.errors import CbmError, MissingDataError, some, warn
+from cbm_jax.io import remote
+from cbm_jax.io.files import write_csv, write_text
+from cbm_jax.io.store.loading import splits_of
 from cbm_jax.methods import METHODS
 from cbm_jax.methods.settings import dotted, validated, with_changes
 from cbm_jax.models.base import Model
-from cbm_jax.readers import remote
-from cbm_jax.readers.files import write_csv, write_text
 from cbm_jax.report.comparison import as_latex, as_markdown, plot_comparison
 from cbm_jax.runs.checkpoints import resumable
 from cbm_jax.runs.config import Config, config_of
 from cbm_jax.runs.data import load_data
 from cbm_jax.runs.fill import claim_out, sources_for, with_truth
-from cbm_jax.store.loading import splits_of
 from cbm_jax.training.checkpoints import Checkpoints
 
 

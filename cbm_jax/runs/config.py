@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import (
     BeforeValidator,
-    ConfigDict,
     Discriminator,
     Field,
     NonNegativeInt,
@@ -18,13 +17,13 @@ from pydantic import (
 )
 
 from cbm_jax.errors import CbmError, argument
+from cbm_jax.io import remote, tfds
+from cbm_jax.io.columns import TableSettings
+from cbm_jax.io.download import fetch
+from cbm_jax.io.files import read_text
 from cbm_jax.methods.experiment import Experiment
 from cbm_jax.methods.settings import Settings, dotted, validated, with_changes
 from cbm_jax.precompute.specs import PRESETS, BackboneSpec, PatchMode, Prompts
-from cbm_jax.readers import remote, tfds
-from cbm_jax.readers.columns import Columns, Meaning
-from cbm_jax.readers.download import fetch
-from cbm_jax.readers.files import read_text
 
 _PATH_KEYS = (
     *("images", "concepts", "class_names", "class_attributes", "truth", "places"),
@@ -59,35 +58,7 @@ def _as_texts(value: Any) -> Any:
     return str(value[0]) if len(value) == 1 else [str(each) for each in value]
 
 
-def _as_names(value: Any) -> Any:
-    """Names may be joined by commas, which needs no quotes in a shell."""
-    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
-
-
 Paths = Annotated[str | Annotated[list[str], Field(min_length=1)], BeforeValidator(_as_texts)]
-ColumnNames = Annotated[list[str], BeforeValidator(_as_names)]
-
-
-class TableSettings(Settings):
-    """The fields of `Columns`. `docs/tables.md` describes them."""
-
-    model_config = ConfigDict(coerce_numbers_to_str=True)
-
-    folder: Path | None = None
-    image: str | None = None
-    label: str | None = None
-    split: str | None = None
-    group: str | None = None
-    labels: ColumnNames = Field(default_factory=list)
-    separator: str | None = Field(default=None, min_length=1)
-    concepts: ColumnNames = Field(default_factory=list)
-    categorical: ColumnNames = Field(default_factory=list)
-    uncertain: Meaning | None = None
-    blank: Meaning = "missing"
-
-    @property
-    def columns(self) -> Columns:
-        return Columns(**dict(self))
 
 
 class EmbedSettings(Settings):

@@ -3,16 +3,16 @@
 from pathlib import Path
 
 from cbm_jax import devices
-from cbm_jax.analysis.corrections import Corrections, correction_curves
-from cbm_jax.analysis.evaluation import held_out_data
-from cbm_jax.analysis.evidence import fit_evidence
-from cbm_jax.arrays.data import ConceptData
-from cbm_jax.arrays.data_splits import Splits
+from cbm_jax.analyses.corrections import Corrections, correction_curves
+from cbm_jax.analyses.evaluation import held_out_data
+from cbm_jax.analyses.evidence import fit_evidence
+from cbm_jax.data.data import ConceptData
+from cbm_jax.data.data_splits import Splits
 from cbm_jax.errors import CbmError, MissingDataError, warn
+from cbm_jax.io import checksums, remote
+from cbm_jax.io.files import write_json
 from cbm_jax.models.base import Model, Nec
 from cbm_jax.models.evidence import Evidence
-from cbm_jax.readers import checksums, remote
-from cbm_jax.readers.files import write_json
 from cbm_jax.report.corrections import plot_corrections
 from cbm_jax.runs.claims import require_writable
 from cbm_jax.runs.reopening import open_run, refuse_run_arguments

@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
-from cbm_jax.arrays.data_splits import Splits
+from cbm_jax.data.data_splits import Splits
 from cbm_jax.errors import CbmError, some
-from cbm_jax.readers import remote
+from cbm_jax.io import remote
+from cbm_jax.io.store.dataset import Sources, Wanted, find_sources, newest
+from cbm_jax.io.store.loading import splits_of
+from cbm_jax.io.store.store import Store
 from cbm_jax.runs import run_folder
 from cbm_jax.runs.fill import with_truth
 from cbm_jax.runs.reopening import SAMPLE_STORE, Run
-from cbm_jax.store.dataset import Sources, Wanted, find_sources, newest
-from cbm_jax.store.loading import splits_of
-from cbm_jax.store.store import Store
 
 
 def load_data(store: str | Path | None = None, **entries: str) -> Splits:

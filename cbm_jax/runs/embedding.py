@@ -9,8 +9,11 @@ import numpy as np
 from PIL import Image
 
 from cbm_jax import progress
-from cbm_jax.arrays.origin import Origin
+from cbm_jax.data.origin import Origin
 from cbm_jax.errors import CbmError, argument, some, warn
+from cbm_jax.io.images import open_image
+from cbm_jax.io.pictures import as_upright_rgb
+from cbm_jax.io.store.entry import changed_preprocessing, require_same_weights
 from cbm_jax.models.base import Model
 from cbm_jax.models.gated_inputs import Embeddings
 from cbm_jax.models.provenance import Provenance
@@ -19,9 +22,6 @@ from cbm_jax.precompute.embeddings import encode_patches, open_encoder, prepare_
 from cbm_jax.precompute.specs import BackboneSpec, TokenShape
 from cbm_jax.precompute.stages import load_backbone
 from cbm_jax.precompute.tokens import load_token_backbone
-from cbm_jax.readers.images import open_image
-from cbm_jax.readers.pictures import as_upright_rgb
-from cbm_jax.store.entry import changed_preprocessing, require_same_weights
 
 Photo = str | Path | Image.Image
 

@@ -9,13 +9,13 @@ from urllib.parse import quote
 
 from cbm_jax import progress
 from cbm_jax.errors import CbmError, argument, some, warn
+from cbm_jax.io.files import read_json, reading_saved
+from cbm_jax.io.images import IMAGE_SUFFIX, files_under, open_image
 from cbm_jax.models.base import Model, Nec
 from cbm_jax.models.evidence import Evidence
 from cbm_jax.models.groups import by_concept, with_rivals
 from cbm_jax.models.naming import class_position, positions
 from cbm_jax.precompute.batching import batches
-from cbm_jax.readers.files import read_json, reading_saved
-from cbm_jax.readers.images import IMAGE_SUFFIX, files_under, open_image
 from cbm_jax.report.decision_figure import draw_decision
 from cbm_jax.report.explanations import Decision, Flipped
 from cbm_jax.runs.embedding import photo_reader

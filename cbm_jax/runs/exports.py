@@ -10,14 +10,14 @@ import jax
 import numpy as np
 from safetensors.numpy import save
 
-from cbm_jax.arrays.limits import require_memory
-from cbm_jax.arrays.origin import Json
-from cbm_jax.arrays.splits import SPLITS
+from cbm_jax.data.limits import require_memory
+from cbm_jax.data.origin import Json
+from cbm_jax.data.splits import SPLITS
 from cbm_jax.errors import CbmError, argument, warn
+from cbm_jax.io import checksums
+from cbm_jax.io.files import staged, write_csv, write_json
+from cbm_jax.io.torch_files import write_pt
 from cbm_jax.models.base import Model
-from cbm_jax.readers import checksums
-from cbm_jax.readers.files import staged, write_csv, write_json
-from cbm_jax.readers.torch_files import write_pt
 from cbm_jax.runs.claims import claimed
 from cbm_jax.runs.reopening import Run
 from cbm_jax.runs.run_folder import another_folder, require_folder, version_for

@@ -5,21 +5,11 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 
-from cbm_jax.arrays.origin import Json
+from cbm_jax.data.origin import Json
 from cbm_jax.errors import CbmError, argument
-from cbm_jax.methods.allowed_weights import no_own_concepts
-from cbm_jax.precompute.class_masks import is_owl
-from cbm_jax.precompute.embeddings import Embedder
-from cbm_jax.precompute.memory import release_gpu_memory
-from cbm_jax.precompute.specs import TokenShape, model_recipe
-from cbm_jax.precompute.stages import Precompute
-from cbm_jax.precompute.tokens import embed_tokens
-from cbm_jax.readers.concepts import ConceptSet, Vocabulary, read_concepts, read_names
-from cbm_jax.readers.truth import has_concept_columns
-from cbm_jax.runs.claims import claimed
-from cbm_jax.runs.config import Config, local_path
-from cbm_jax.store.attributes import newest_truth, read_hierarchy, store_truth
-from cbm_jax.store.dataset import (
+from cbm_jax.io.concepts import ConceptSet, Vocabulary, read_concepts, read_names
+from cbm_jax.io.store.attributes import newest_truth, read_hierarchy, store_truth
+from cbm_jax.io.store.dataset import (
     Sources,
     Wanted,
     choose_entry,
@@ -28,11 +18,21 @@ from cbm_jax.store.dataset import (
     missing,
     newest,
 )
-from cbm_jax.store.entry import Entry, Shard
-from cbm_jax.store.images import store_images
-from cbm_jax.store.places import store_parts, store_places
-from cbm_jax.store.sources import open_images
-from cbm_jax.store.store import Store
+from cbm_jax.io.store.entry import Entry, Shard
+from cbm_jax.io.store.images import store_images
+from cbm_jax.io.store.places import store_parts, store_places
+from cbm_jax.io.store.sources import open_images
+from cbm_jax.io.store.store import Store
+from cbm_jax.io.truth import has_concept_columns
+from cbm_jax.methods.allowed_weights import no_own_concepts
+from cbm_jax.precompute.class_masks import is_owl
+from cbm_jax.precompute.embeddings import Embedder
+from cbm_jax.precompute.memory import release_gpu_memory
+from cbm_jax.precompute.specs import TokenShape, model_recipe
+from cbm_jax.precompute.stages import Precompute
+from cbm_jax.precompute.tokens import embed_tokens
+from cbm_jax.runs.claims import claimed
+from cbm_jax.runs.config import Config, local_path
 
 _EMBEDDINGS = "embeddings"  # as `use.features`: the image–text model's, for a backbone's
 

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from cbm_jax import devices, progress
-from cbm_jax.arrays.labels import as_labels
-from cbm_jax.arrays.origin import Json
-from cbm_jax.arrays.table import Table
+from cbm_jax.data.labels import as_labels
+from cbm_jax.data.origin import Json
+from cbm_jax.data.table import Table
 from cbm_jax.errors import CbmError, argument, some
+from cbm_jax.io import checksums
+from cbm_jax.io.arrays import read_bundle
+from cbm_jax.io.files import staged, write_csv, write_json
 from cbm_jax.metrics.anec import accuracies
-from cbm_jax.readers import checksums
-from cbm_jax.readers.arrays import read_bundle
-from cbm_jax.readers.files import staged, write_csv, write_json
 from cbm_jax.report.lettering import save_figure
 from cbm_jax.report.paths import plot_cv, plot_path
 from cbm_jax.runs import run_folder

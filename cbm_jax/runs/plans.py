@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from cbm_jax.arrays.parts import concept_parts
+from cbm_jax.data.parts import concept_parts
 from cbm_jax.errors import CbmError
+from cbm_jax.io.store.store import Store
 from cbm_jax.methods.experiment import Experiment
-from cbm_jax.store.store import Store
 
 
 def sizes_in(store: Store) -> dict[str, Any]:

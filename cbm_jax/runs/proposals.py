@@ -5,17 +5,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from cbm_jax.errors import CbmError, some, warn
+from cbm_jax.io import tfds
+from cbm_jax.io.concepts import read_names, readable_class_name
+from cbm_jax.io.files import write_json
+from cbm_jax.io.image_lists import lists_images
+from cbm_jax.io.store.sources import open_images
 from cbm_jax.precompute.proposals.asking import LanguageModel, Request, ask
 from cbm_jax.precompute.proposals.endpoint import Endpoint
 from cbm_jax.precompute.proposals.filters import Drop, Proposal, Reason
 from cbm_jax.precompute.proposals.local import DEFAULT_MODEL, LocalModel
 from cbm_jax.precompute.proposals.prompts import QUESTIONS, conversation
 from cbm_jax.precompute.proposals.replies import read_reply
-from cbm_jax.readers import tfds
-from cbm_jax.readers.concepts import read_names, readable_class_name
-from cbm_jax.readers.files import write_json
-from cbm_jax.readers.image_lists import lists_images
-from cbm_jax.store.sources import open_images
 
 _CODE = re.compile(r"[A-Za-z]?\d+")
 

@@ -8,23 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from cbm_jax.arrays.data import ConceptData
-from cbm_jax.arrays.data_splits import Splits
-from cbm_jax.arrays.origin import Json
+from cbm_jax.data.data import ConceptData
+from cbm_jax.data.data_splits import Splits
+from cbm_jax.data.origin import Json
 from cbm_jax.errors import CbmError, argument
+from cbm_jax.io import remote
+from cbm_jax.io.columns import TableSettings
+from cbm_jax.io.store.attributes import newest_truth, store_truth
+from cbm_jax.io.store.dataset import Sources, imported_labels, newest
+from cbm_jax.io.store.entry import Entry
+from cbm_jax.io.store.loading import splits_of
+from cbm_jax.io.store.places import store_places
+from cbm_jax.io.store.store import Store
 from cbm_jax.methods.experiment import Experiment
 from cbm_jax.methods.settings import validated
 from cbm_jax.models.base import Model
-from cbm_jax.readers import remote
 from cbm_jax.runs import run_folder
-from cbm_jax.runs.config import TableSettings
 from cbm_jax.runs.saving import load
-from cbm_jax.store.attributes import newest_truth, store_truth
-from cbm_jax.store.dataset import Sources, imported_labels, newest
-from cbm_jax.store.entry import Entry
-from cbm_jax.store.loading import splits_of
-from cbm_jax.store.places import store_places
-from cbm_jax.store.store import Store
 
 SAMPLE_STORE = Path(__file__).parents[1] / "sample" / "store"
 

@@ -8,25 +8,25 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from cbm_jax.analysis.audit.results import Audit
-from cbm_jax.analysis.corrections import Corrections
-from cbm_jax.analysis.evaluation import evaluate, held_out_data
-from cbm_jax.arrays.data import ConceptData
-from cbm_jax.arrays.data_splits import Splits
-from cbm_jax.arrays.origin import Json
+from cbm_jax.analyses.audit.results import Audit
+from cbm_jax.analyses.corrections import Corrections
+from cbm_jax.analyses.evaluation import evaluate, held_out_data
+from cbm_jax.data.data import ConceptData
+from cbm_jax.data.data_splits import Splits
+from cbm_jax.data.origin import Json
 from cbm_jax.errors import CbmError, argument, warn
+from cbm_jax.io import checksums, remote
+from cbm_jax.io.files import reading_saved, write_text
+from cbm_jax.io.store.sources import images_of
 from cbm_jax.methods import METHODS
 from cbm_jax.models.base import Model
 from cbm_jax.models.naming import positions
-from cbm_jax.readers import checksums, remote
-from cbm_jax.readers.files import reading_saved, write_text
 from cbm_jax.report import figures
 from cbm_jax.report.page.render import render
 from cbm_jax.report.plots import plot_anec, plot_search
 from cbm_jax.report.survey import Survey
 from cbm_jax.runs import run_folder
 from cbm_jax.runs.reopening import Run, open_run, refuse_run_arguments
-from cbm_jax.store.sources import images_of
 
 _DEFAULT_CONCEPTS = 6
 _AUDITED = ("concept", "class_variance", "within_class_auc", "verdict")

@@ -4,15 +4,15 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
-from cbm_jax.arrays.origin import Json
+from cbm_jax.data.origin import Json
 from cbm_jax.errors import CbmError, argument, some
+from cbm_jax.io.store.dataset import Sources
+from cbm_jax.io.store.entry import PlannedEntry
+from cbm_jax.io.store.store import Store
 from cbm_jax.methods.experiment import Experiment
 from cbm_jax.methods.settings import dotted
 from cbm_jax.runs import run_folder
 from cbm_jax.runs.reopening import Run
-from cbm_jax.store.dataset import Sources
-from cbm_jax.store.entry import PlannedEntry
-from cbm_jax.store.store import Store
 
 _ROLES = {"rows": "images or classes", "labels": "concept labels", "truth": "true concept labels"}
 # These may change under a finished run, if it was only judged by them.

@@ -9,11 +9,11 @@ from typing import Any
 import jax
 
 from cbm_jax import devices
-from cbm_jax.arrays.origin import Json
+from cbm_jax.data.origin import Json
 from cbm_jax.errors import CbmError, argument
-from cbm_jax.readers import checksums, remote
-from cbm_jax.readers.files import read_versioned, reading_saved, write_json
-from cbm_jax.readers.orbax_folders import load_tree, save_tree
+from cbm_jax.io import checksums, remote
+from cbm_jax.io.files import read_versioned, reading_saved, write_json
+from cbm_jax.io.orbax_folders import load_tree, save_tree
 from cbm_jax.runs.claims import claimed
 
 FORMAT_VERSION = 1

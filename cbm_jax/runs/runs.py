@@ -6,16 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from cbm_jax import devices, progress
-from cbm_jax.analysis.evaluation import evaluate_resumably
-from cbm_jax.arrays.origin import Json
+from cbm_jax.analyses.evaluation import evaluate_resumably
+from cbm_jax.data.origin import Json
 from cbm_jax.errors import argument, warn
+from cbm_jax.io import checksums, remote
+from cbm_jax.io.checksums import read_checked_json
+from cbm_jax.io.files import write_csv, write_json
+from cbm_jax.io.store.dataset import Sources
+from cbm_jax.io.store.loading import splits_of
 from cbm_jax.methods import METHODS
 from cbm_jax.methods.fitting import fit_experiment
 from cbm_jax.models.base import Model
 from cbm_jax.models.results import Evaluation
-from cbm_jax.readers import checksums, remote
-from cbm_jax.readers.checksums import read_checked_json
-from cbm_jax.readers.files import write_csv, write_json
 from cbm_jax.report.plots import plot_anec, plot_search
 from cbm_jax.runs import reruns, run_folder
 from cbm_jax.runs.checkpoints import resumable
@@ -25,8 +27,6 @@ from cbm_jax.runs.fill import claim_out, learns_from_places, sources_for
 from cbm_jax.runs.reopening import Run
 from cbm_jax.runs.reports import write_run_report
 from cbm_jax.runs.saving import load, write_model
-from cbm_jax.store.dataset import Sources
-from cbm_jax.store.loading import splits_of
 
 
 @remote.uploading()

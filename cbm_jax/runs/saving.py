@@ -5,13 +5,13 @@ from typing import Any
 
 import jax
 
-from cbm_jax.arrays.origin import Json, Origin
+from cbm_jax.data.origin import Json, Origin
 from cbm_jax.errors import CbmError, argument
+from cbm_jax.io import remote
+from cbm_jax.io.files import reading_saved
 from cbm_jax.models import FAMILIES
 from cbm_jax.models.base import Model
 from cbm_jax.models.provenance import Provenance
-from cbm_jax.readers import remote
-from cbm_jax.readers.files import reading_saved
 from cbm_jax.runs import run_folder
 from cbm_jax.solver.coefficient_path import CoefficientPath
 

@@ -6,20 +6,20 @@ from typing import Any
 import numpy as np
 
 from cbm_jax import devices
-from cbm_jax.analysis.evaluation import with_task_figures
-from cbm_jax.arrays.data import ConceptData
-from cbm_jax.arrays.names import match_classes
-from cbm_jax.arrays.origin import Json
-from cbm_jax.arrays.splits import SPLITS
+from cbm_jax.analyses.evaluation import with_task_figures
+from cbm_jax.data.data import ConceptData
+from cbm_jax.data.names import match_classes
+from cbm_jax.data.origin import Json
+from cbm_jax.data.splits import SPLITS
 from cbm_jax.errors import CbmError, warn
-from cbm_jax.readers import checksums
-from cbm_jax.readers.files import write_json
+from cbm_jax.io import checksums
+from cbm_jax.io.files import write_json
+from cbm_jax.io.store.dataset import Sources
+from cbm_jax.io.store.entry import Entry, changed_preprocessing
+from cbm_jax.io.store.loading import all_rows, readable_rows
+from cbm_jax.io.store.store import Store
 from cbm_jax.runs import run_folder
 from cbm_jax.runs.reopening import Run
-from cbm_jax.store.dataset import Sources
-from cbm_jax.store.entry import Entry, changed_preprocessing
-from cbm_jax.store.loading import all_rows, readable_rows
-from cbm_jax.store.store import Store
 
 
 def shifted_test(run: Run, path: Path, every_split: bool) -> Json:

@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 
 from cbm_jax import devices
-from cbm_jax.analysis.sweep import SweepResult, plan_sweep, summarise
-from cbm_jax.analysis.trials import ResultFolder, run_points
-from cbm_jax.arrays.data import ConceptData
-from cbm_jax.arrays.data_splits import Splits
+from cbm_jax.analyses.sweep import SweepResult, plan_sweep, summarise
+from cbm_jax.analyses.trials import ResultFolder, run_points
+from cbm_jax.data.data import ConceptData
+from cbm_jax.data.data_splits import Splits
+from cbm_jax.io import remote
+from cbm_jax.io.files import write_csv, write_json
+from cbm_jax.io.store.loading import splits_of
 from cbm_jax.methods.settings import dotted
-from cbm_jax.readers import remote
-from cbm_jax.readers.files import write_csv, write_json
 from cbm_jax.report.plots import plot_sweep, plot_sweep_sparsity
 from cbm_jax.runs.checkpoints import resumable
 from cbm_jax.runs.config import Config, config_of
 from cbm_jax.runs.fill import claim_out, sources_for
-from cbm_jax.store.loading import splits_of
 
 
 @remote.uploading()

@@ -11,20 +11,20 @@ from typing import Any
 import numpy as np
 
 from cbm_jax import devices, progress
-from cbm_jax.analysis.random_cbl import accuracy_on_test, accuracy_study, error_study, linear_probe
-from cbm_jax.analysis.random_cbl_results import ErrorStudy, ImitatedProbe, TheoryResult
+from cbm_jax.analyses.random_cbl import accuracy_on_test, accuracy_study, error_study, linear_probe
+from cbm_jax.analyses.random_cbl_results import ErrorStudy, ImitatedProbe, TheoryResult
 from cbm_jax.errors import CbmError, argument, some
+from cbm_jax.io.arrays import read_array
+from cbm_jax.io.files import write_json
+from cbm_jax.io.store.dataset import Wanted, find_sources
+from cbm_jax.io.store.importing import import_arrays
+from cbm_jax.io.store.loading import splits_of
+from cbm_jax.io.store.store import Store
 from cbm_jax.methods.base import Trial
-from cbm_jax.readers.arrays import read_array
-from cbm_jax.readers.files import write_json
 from cbm_jax.report.theory import plot_accuracy, plot_error
 from cbm_jax.runs.claims import require_writable
 from cbm_jax.runs.config import Config
 from cbm_jax.runs.run_folder import another_folder, require_folder
-from cbm_jax.store.dataset import Wanted, find_sources
-from cbm_jax.store.importing import import_arrays
-from cbm_jax.store.loading import splits_of
-from cbm_jax.store.store import Store
 from cbm_jax.theory import feature_covariance, isotropic, power_law, spiked
 from cbm_jax.theory.eigenbasis import Eigenbasis
 from cbm_jax.theory.inputs import concept_counts, error_share, whole_number

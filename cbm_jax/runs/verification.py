@@ -4,13 +4,13 @@ from functools import partial
 from pathlib import Path
 
 from cbm_jax.errors import CbmError
-from cbm_jax.readers import checksums, remote
-from cbm_jax.readers.files import read_json
-from cbm_jax.readers.verification import Verification
+from cbm_jax.io import checksums, remote
+from cbm_jax.io.files import read_json
+from cbm_jax.io.store.store import Store
+from cbm_jax.io.store.verification import verify_store
+from cbm_jax.io.verification import Verification
 from cbm_jax.runs import exports, run_folder
 from cbm_jax.runs.saving import load
-from cbm_jax.store.store import Store
-from cbm_jax.store.verification import verify_store
 
 
 @remote.uploading()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cbm_jax.arrays.checks import column_names
+from cbm_jax.data.checks import column_names
 from cbm_jax.errors import CbmError, some
 
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from cbm_jax.arrays.limits import require_memory
+from cbm_jax.data.limits import require_memory
 from cbm_jax.solver.either import AnyArray, namespace
 from cbm_jax.solver.working_set import WorkingSet
 

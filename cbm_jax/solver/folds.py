@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from cbm_jax.arrays.labels import encode_labels
-from cbm_jax.arrays.splits import stratified_fold, stratified_holdout
+from cbm_jax.data.labels import encode_labels
+from cbm_jax.data.splits import stratified_fold, stratified_holdout
 from cbm_jax.errors import CbmError, some, warn
 from cbm_jax.solver.training_set import TrainingSet
 

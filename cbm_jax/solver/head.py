@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cbm_jax.arrays.table import Table
+from cbm_jax.data.table import Table
 from cbm_jax.errors import CbmError
 from cbm_jax.solver.columns import in_order
 from cbm_jax.solver.either import AnyArray, namespace

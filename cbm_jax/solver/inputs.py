@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from cbm_jax.arrays.checks import as_numbers, column_names
-from cbm_jax.arrays.labels import encode_labels
-from cbm_jax.arrays.limits import require_memory
-from cbm_jax.arrays.table import Table
+from cbm_jax.data.checks import as_numbers, column_names
+from cbm_jax.data.labels import encode_labels
+from cbm_jax.data.limits import require_memory
+from cbm_jax.data.table import Table
 from cbm_jax.errors import CbmError, some
 from cbm_jax.solver.columns import in_order
 from cbm_jax.solver.losses import Sigmoids, Softmax

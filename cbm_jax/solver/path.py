@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cbm_jax.arrays.limits import require_memory
+from cbm_jax.data.limits import require_memory
 from cbm_jax.solver.head import Head
 from cbm_jax.solver.inputs import ClassWeight, Options, checked_lambdas
 from cbm_jax.solver.problem import Problem

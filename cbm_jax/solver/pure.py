@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from cbm_jax.arrays.table import Moments
+from cbm_jax.data.table import Moments
 from cbm_jax.errors import CbmError
 from cbm_jax.solver.curvature import sample_size
 from cbm_jax.solver.device.round import MOST_STEPS, Request, RoundSize, run_round

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import scipy.optimize
 
-from cbm_jax.arrays.table import Table
+from cbm_jax.data.table import Table
 from cbm_jax.solver.head import Head
 from cbm_jax.solver.host.design import Design
 from cbm_jax.solver.host.xla import loss_and_gradient

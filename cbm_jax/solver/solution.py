@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
-from cbm_jax.arrays.table import Moments
+from cbm_jax.data.table import Moments
 from cbm_jax.solver.either import AnyArray, namespace
 from cbm_jax.solver.penalty import Penalty
 

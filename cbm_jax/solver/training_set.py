@@ -6,8 +6,8 @@ from typing import Self
 import jax
 import numpy as np
 
-from cbm_jax.arrays.splits import place_in_class, rarest_label
-from cbm_jax.arrays.table import Moments, Table
+from cbm_jax.data.splits import place_in_class, rarest_label
+from cbm_jax.data.table import Moments, Table
 from cbm_jax.solver.losses import Loss, Sigmoids
 from cbm_jax.solver.solution import Params
 

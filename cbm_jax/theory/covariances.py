@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from cbm_jax import devices
-from cbm_jax.arrays.limits import require_memory
-from cbm_jax.arrays.table import Table
+from cbm_jax.data.limits import require_memory
+from cbm_jax.data.table import Table
 from cbm_jax.errors import CbmError
 from cbm_jax.theory.inputs import whole_number
 

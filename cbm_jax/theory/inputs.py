@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cbm_jax.arrays.table import Table
+from cbm_jax.data.table import Table
 from cbm_jax.errors import CbmError
 
 _LARGEST_COUNT = 2**32 - 1  # JAX would wrap a larger seed around

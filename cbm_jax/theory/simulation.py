@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from cbm_jax import devices
-from cbm_jax.arrays.limits import require_memory
+from cbm_jax.data.limits import require_memory
 from cbm_jax.theory.eigenbasis import Eigenbasis
 
 _CPU_BATCH_ELEMENTS = 2**20

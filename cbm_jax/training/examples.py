@@ -14,7 +14,7 @@ import numpy as np
 from jax.tree_util import register_dataclass
 from scipy.sparse import issparse
 
-from cbm_jax.arrays.table import Table
+from cbm_jax.data.table import Table
 
 Source = Any
 

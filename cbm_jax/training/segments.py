@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cbm_jax import devices
-from cbm_jax.arrays.limits import require_memory
+from cbm_jax.data.limits import require_memory
 from cbm_jax.training.examples import Source, read, row_type
 
 SEGMENT_BYTES = 2**28  # of streamed rows

@@ -12,7 +12,7 @@ from flax import nnx
 from jaxtyping import Array
 
 from cbm_jax import devices
-from cbm_jax.arrays.limits import require_memory
+from cbm_jax.data.limits import require_memory
 from cbm_jax.errors import CbmError, some
 from cbm_jax.training import steps
 from cbm_jax.training.examples import row_type

@@ -8,7 +8,7 @@ from helpers import WITHOUT_TORCH, finish, start_python
 from planted_scenes import TRAIN
 
 import cbm_jax
-from cbm_jax.store.importing import import_arrays
+from cbm_jax.io.store.importing import import_arrays
 
 pytestmark = pytest.mark.slow
 

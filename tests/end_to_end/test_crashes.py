@@ -10,7 +10,7 @@ import pytest
 from helpers import needs_torch, paint_images
 
 from cbm_jax import load
-from cbm_jax.store.store import Store
+from cbm_jax.io.store.store import Store
 
 if sys.platform == "win32":
     pytest.skip("needs fork and resource limits", allow_module_level=True)

@@ -10,9 +10,9 @@ from helpers import ROOT
 
 import cbm_jax
 from cbm_jax import CbmError
+from cbm_jax.io.store.store import Store
 from cbm_jax.runs.reopening import Run
 from cbm_jax.runs.reports import saved_metrics
-from cbm_jax.store.store import Store
 
 KINDS = ("features", "labels", "detections", "crops", "embeddings", "patches", "texts", "truth")
 RECORD_KEYS = ("config", "model", "sources", "store", "backbone", "training")

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 from helpers import ROOT, blobs, needs_torch, paint_images
 
+from cbm_jax.io.store.importing import import_arrays
 from cbm_jax.methods import METHODS
 from cbm_jax.methods.settings import dotted
 from cbm_jax.precompute.specs import PRESETS
 from cbm_jax.runs.config import Config
-from cbm_jax.store.importing import import_arrays
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BIRDS = ["cardinal", "jay", "magpie", "wren"]

@@ -8,12 +8,12 @@ import pytest
 from helpers import ROOT
 
 import cbm_jax
-from cbm_jax.arrays.boxes import Boxes
+from cbm_jax.data.boxes import Boxes
+from cbm_jax.io.store import store
+from cbm_jax.io.store.annotations import read_labels
 from cbm_jax.runs import run_folder
 from cbm_jax.runs.config import read_config
 from cbm_jax.runs.reopening import SAMPLE_STORE
-from cbm_jax.store import store
-from cbm_jax.store.annotations import read_labels
 
 FIXTURES = ROOT / "tests" / "fixtures"
 

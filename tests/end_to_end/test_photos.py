@@ -10,10 +10,10 @@ from helpers import paint_images
 from PIL import Image
 
 from cbm_jax import CbmError, load, load_data, run
-from cbm_jax.arrays.boxes import Boxes
+from cbm_jax.data.boxes import Boxes
+from cbm_jax.io.store.dataset import find_sources
+from cbm_jax.io.store.store import Store
 from cbm_jax.precompute import stages
-from cbm_jax.store.dataset import find_sources
-from cbm_jax.store.store import Store
 
 pytest.importorskip("transformers")
 

@@ -17,13 +17,13 @@ from PIL import Image
 from safetensors.numpy import save
 
 from cbm_jax import CbmError, ConvergenceWarning, elastic_net_path
-from cbm_jax.readers.arrays import read_array
-from cbm_jax.readers.concepts import ConceptSet, concept_key, read_concepts
-from cbm_jax.readers.images import open_image
-from cbm_jax.store.annotations import read_labels
-from cbm_jax.store.attributes import read_hierarchy
-from cbm_jax.store.sources import open_images
-from cbm_jax.store.store import Store
+from cbm_jax.io.arrays import read_array
+from cbm_jax.io.concepts import ConceptSet, concept_key, read_concepts
+from cbm_jax.io.images import open_image
+from cbm_jax.io.store.annotations import read_labels
+from cbm_jax.io.store.attributes import read_hierarchy
+from cbm_jax.io.store.sources import open_images
+from cbm_jax.io.store.store import Store
 
 
 def seeded(examples):

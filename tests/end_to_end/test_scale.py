@@ -11,10 +11,10 @@ from helpers import ROOT, blobs, finish, judge, planted_arrays, start_python
 from planted_scenes import plant_scenes
 
 import cbm_jax
+from cbm_jax.io.store.importing import import_arrays
 from cbm_jax.solver.inputs import Options
 from cbm_jax.solver.path import descend
 from cbm_jax.solver.problem import Problem
-from cbm_jax.store.importing import import_arrays
 
 X, Y = blobs(rows=4999, concepts=300, classes=7, signal=0.12)
 ORDER = np.argsort(Y, kind="stable")  # so that no device sees every class

@@ -15,10 +15,10 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import cbm_jax
+from cbm_jax.io.store.importing import import_arrays
 from cbm_jax.methods import METHODS, labo, lf_cbm, lm4cv
 from cbm_jax.metrics import decisions
 from cbm_jax.report import comparison
-from cbm_jax.store.importing import import_arrays
 
 
 def fit(splits, method, nec=(3,), **settings):

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from cbm_jax import CbmError
-from cbm_jax.arrays.boxes import Boxes
-from cbm_jax.arrays.parts import concept_parts, guess_part
+from cbm_jax.data.boxes import Boxes
+from cbm_jax.data.parts import concept_parts, guess_part
 from cbm_jax.methods.combined_labels import BestBoxes, Opinions, combine
 from cbm_jax.metrics.faithfulness import concept_aucs
 

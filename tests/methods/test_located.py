@@ -9,7 +9,7 @@ from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 import cbm_jax as cbm
-from cbm_jax.analysis.hiding import hiding_test
+from cbm_jax.analyses.hiding import hiding_test
 
 TRAIN, TEST = slice(320), slice(320, None)
 QUICK = {"nec": 3, "epochs": 25, "learning_rate": 5e-3, "ridge": 1.0}

@@ -10,15 +10,15 @@ import pytest
 from helpers import needs_torch, paint_images
 
 from cbm_jax import CbmWarning
-from cbm_jax.arrays.boxes import Boxes
-from cbm_jax.arrays.splits import holdout_by_name
+from cbm_jax.data.boxes import Boxes
+from cbm_jax.data.splits import holdout_by_name
+from cbm_jax.io.concepts import ConceptSet
+from cbm_jax.io.listing import Images
+from cbm_jax.io.store.images import store_images
+from cbm_jax.io.store.sources import open_images
+from cbm_jax.io.store.store import Store
 from cbm_jax.precompute.specs import BackboneSpec
 from cbm_jax.precompute.stages import Precompute
-from cbm_jax.readers.concepts import ConceptSet
-from cbm_jax.readers.listing import Images
-from cbm_jax.store.images import store_images
-from cbm_jax.store.sources import open_images
-from cbm_jax.store.store import Store
 
 LISTS = {"blue": ["sky", "sea"], "green": ["leaf"], "red": ["rose", "brick"]}
 

@@ -12,13 +12,13 @@ pytest.importorskip("transformers")
 import tiny_models
 import torch
 
+from cbm_jax.io.concepts import ConceptSet
+from cbm_jax.io.store.images import store_images
+from cbm_jax.io.store.sources import open_images
 from cbm_jax.precompute.detectors import load_detector
 from cbm_jax.precompute.detectors.base import Prompt
 from cbm_jax.precompute.detectors.grounding_dino import GroundingDino
 from cbm_jax.precompute.stages import Precompute
-from cbm_jax.readers.concepts import ConceptSet
-from cbm_jax.store.images import store_images
-from cbm_jax.store.sources import open_images
 
 CONCEPTS = ["fin", "long tail", "st. louis?", "riḍā"]
 

@@ -13,10 +13,10 @@ tf = pytest.importorskip("transformers")
 import tiny_encoders  # noqa: E402
 
 import cbm_jax  # noqa: E402
-from cbm_jax.arrays.grid import patch_corners  # noqa: E402
+from cbm_jax.data.grid import patch_corners  # noqa: E402
+from cbm_jax.io.store.store import Store  # noqa: E402
 from cbm_jax.precompute.embeddings import encode_patches, open_encoder, prepare_patches  # noqa: E402
 from cbm_jax.precompute.specs import BackboneSpec  # noqa: E402
-from cbm_jax.store.store import Store  # noqa: E402
 
 PICTURE = Image.fromarray(np.random.default_rng(0).integers(256, size=(40, 60, 3), dtype=np.uint8))
 

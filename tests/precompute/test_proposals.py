@@ -11,13 +11,13 @@ import pytest
 from helpers import needs_torch
 from PIL import Image
 
+from cbm_jax.io.concepts import read_concepts
+from cbm_jax.io.images import scan_images
 from cbm_jax.precompute.proposals import endpoint, filters, likeness
 from cbm_jax.precompute.proposals.asking import TEMPERATURE, Request
 from cbm_jax.precompute.proposals.filters import Proposal, Reason, apply_filters
 from cbm_jax.precompute.proposals.likeness import Likeness, open_likeness
 from cbm_jax.precompute.proposals.replies import Reply, read_reply
-from cbm_jax.readers.concepts import read_concepts
-from cbm_jax.readers.images import scan_images
 
 KEY = "made-up-key-0123456789"
 

@@ -9,7 +9,7 @@ from helpers import paint_images
 from PIL import Image
 
 from cbm_jax import CbmError
-from cbm_jax.store.images import store_images
+from cbm_jax.io.store.images import store_images
 
 pytest.importorskip("transformers")
 
@@ -19,13 +19,13 @@ import tiny_models
 import torch
 import transformers
 
-from cbm_jax.arrays.boxes import Boxes
+from cbm_jax.data.boxes import Boxes
+from cbm_jax.io.concepts import ConceptSet
+from cbm_jax.io.listing import Images
+from cbm_jax.io.store.sources import open_images
 from cbm_jax.precompute.specs import BackboneSpec, TokenShape
 from cbm_jax.precompute.stages import Precompute
 from cbm_jax.precompute.tokens import embed_tokens, load_token_backbone
-from cbm_jax.readers.concepts import ConceptSet
-from cbm_jax.readers.listing import Images
-from cbm_jax.store.sources import open_images
 
 
 def tokens_of(spec, images, **shape):

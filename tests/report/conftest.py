@@ -5,8 +5,8 @@ from browsing import ODD, trained
 from helpers import planted_arrays
 
 from cbm_jax.cli.report import report
+from cbm_jax.io.store.importing import import_arrays
 from cbm_jax.runs.reopening import SAMPLE_STORE
-from cbm_jax.store.importing import import_arrays
 
 
 @pytest.fixture(scope="session")

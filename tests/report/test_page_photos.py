@@ -8,11 +8,11 @@ import pytest
 from browsing import number, shown_inputs, texts, trained
 from PIL import Image
 
-from cbm_jax.readers.images import file_digest
+from cbm_jax.io.images import file_digest
+from cbm_jax.io.store.importing import import_arrays
+from cbm_jax.io.store.store import Store
 from cbm_jax.report.page.names import class_titles, image_titles, without_folders
 from cbm_jax.runs.reopening import Run
-from cbm_jax.store.importing import import_arrays
-from cbm_jax.store.store import Store
 
 LONG = "a long pale streak that runs from behind the eye down the side of the neck, number"
 CONCEPTS = [f"{LONG} {k}" for k in range(11)] + ["Unbroken" * 12]

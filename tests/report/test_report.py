@@ -14,12 +14,12 @@ from PIL import Image
 from planted_scenes import TRAIN
 from scipy.special import softmax
 
-from cbm_jax.arrays.boxes import Boxes
-from cbm_jax.readers.images import file_digest
+from cbm_jax.data.boxes import Boxes
+from cbm_jax.io.images import file_digest
+from cbm_jax.io.store.sources import images_of
+from cbm_jax.io.store.store import Store
 from cbm_jax.report.page import content
 from cbm_jax.runs.reopening import Run
-from cbm_jax.store.sources import images_of
-from cbm_jax.store.store import Store
 
 
 def test_a_reader_changes_the_nec_and_corrects_a_mistake(demo, opened):

@@ -14,14 +14,14 @@ from planted_objects import plant_objects
 from safetensors.numpy import load_file
 
 from cbm_jax import ConceptData, ConceptModel, GatedModel, Head, fit, load
-from cbm_jax.arrays.table import Moments
+from cbm_jax.data.table import Moments
+from cbm_jax.io.store.importing import import_arrays
 from cbm_jax.models.explanation import Linear, Names
 from cbm_jax.models.inference import Inference
 from cbm_jax.models.sparse_parts import InterventionValues, Parts
 from cbm_jax.nn.concept_layer import ConceptLayer
 from cbm_jax.nn.discovery import DiscoveryNetwork
 from cbm_jax.runs import exports
-from cbm_jax.store.importing import import_arrays
 
 MANUAL = (ROOT / "docs" / "export.md").read_text(encoding="utf-8")
 

@@ -10,8 +10,8 @@ import pytest
 from helpers import planted_arrays
 
 from cbm_jax import progress
+from cbm_jax.io.store.importing import import_arrays
 from cbm_jax.report.caveats import interval
-from cbm_jax.store.importing import import_arrays
 
 QUICK = "--set", "train.epochs=20", "--set", "train.learning_rate=0.02"
 

@@ -13,12 +13,12 @@ from PIL import Image
 
 import cbm_jax
 from cbm_jax import CbmError, CbmWarning
-from cbm_jax.analysis import trials
-from cbm_jax.analysis.baselines import prefixed_warnings
+from cbm_jax.analyses import trials
+from cbm_jax.analyses.baselines import prefixed_warnings
 from cbm_jax.errors import warn
+from cbm_jax.io.store.importing import import_arrays
 from cbm_jax.precompute.memory import release_gpu_memory
 from cbm_jax.runs.config import read_config
-from cbm_jax.store.importing import import_arrays
 
 QUICK = {"head.nec": [2], "train.epochs": 2}
 
@@ -71,7 +71,7 @@ def test_a_rerun_says_what_changed_before_any_model_runs(cbm, tmp_path, monkeypa
     command += ["--set", "train.threshold=0", "--set", "train.epochs=1", "--set", "baselines=false"]
     command += ["--set", "train.crop_probability=0"]
     cbm(*command)
-    monkeypatch.setattr("cbm_jax.store.entry.PlannedEntry.fill", None)
+    monkeypatch.setattr("cbm_jax.io.store.entry.PlannedEntry.fill", None)
     assert "already trained" in cbm(*command).err
 
     error = cbm(*command, "--set", "embed.dtype=float16", status=2).err

@@ -10,10 +10,10 @@ from helpers import ROOT, SHARED, WITHOUT_TORCH, paint_images, python
 from PIL import Image
 
 import cbm_jax
-from cbm_jax.readers.files import sha256
+from cbm_jax.io.files import sha256
+from cbm_jax.io.store.importing import import_arrays
 from cbm_jax.runs.config import read_config
 from cbm_jax.runs.reopening import SAMPLE_STORE
-from cbm_jax.store.importing import import_arrays
 
 QUICK = ["--nec", "2,5", "--set", "train.epochs=20", "--set", "train.learning_rate=0.01"]
 

@@ -8,7 +8,7 @@ from helpers import blobs, judge
 from sklearn.linear_model import LogisticRegression
 
 import cbm_jax as cbm
-from cbm_jax.arrays.table import Table
+from cbm_jax.data.table import Table
 from cbm_jax.solver.problem import Options, Problem
 from cbm_jax.solver.ridge import ridge_path
 from cbm_jax.solver.support import prune_head

@@ -9,8 +9,8 @@ from helpers import SHARED, needs_shared, trial_of
 from PIL import Image
 
 from cbm_jax import CbmError, CbmWarning, anec, load_data, theory
-from cbm_jax.analysis.baselines import dense_probe
-from cbm_jax.analysis.random_cbl import linear_probe
+from cbm_jax.analyses.baselines import dense_probe
+from cbm_jax.analyses.random_cbl import linear_probe
 
 D, KS = 24, [0, 1, 6, 12, 20]
 

@@ -9,11 +9,11 @@ from scipy.sparse import csr_array
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 from cbm_jax import CbmError, CbmWarning, evaluate, fit, load_data
-from cbm_jax.arrays.table import Table
+from cbm_jax.data.table import Table
+from cbm_jax.io.store.store import Store
 from cbm_jax.methods import vlg
 from cbm_jax.metrics import ranking
 from cbm_jax.runs.reopening import SAMPLE_STORE
-from cbm_jax.store.store import Store
 from cbm_jax.training import train
 
 

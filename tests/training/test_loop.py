@@ -10,7 +10,7 @@ import pytest
 from scipy.sparse import csr_array
 
 from cbm_jax import CbmError, nn
-from cbm_jax.arrays.table import Table
+from cbm_jax.data.table import Table
 from cbm_jax.training import Concatenated, Examples, Job, Rows, examples, segments, steps, train
 from cbm_jax.training.residency import identity
 

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from cbm_jax.arrays.origin import Json
+from cbm_jax.data.origin import Json
 from cbm_jax.errors import warn
+from cbm_jax.io.download import cache_folder
+from cbm_jax.io.files import write_json
 from cbm_jax.precompute.proposals.prompts import Messages
 from cbm_jax.precompute.proposals.replies import Reply
 from cbm_jax.progress import track
-from cbm_jax.readers.download import cache_folder
-from cbm_jax.readers.files import write_json
 
 TEMPERATURE = 0.7
 

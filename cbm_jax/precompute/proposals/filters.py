@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cbm_jax.arrays.names import concept_key, readable_class_name
+from cbm_jax.data.names import concept_key, readable_class_name
 from cbm_jax.precompute.proposals.likeness import Likeness
 
 _ROWS_AT_ONCE = 1024

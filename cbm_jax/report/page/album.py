@@ -8,7 +8,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from cbm_jax import progress
-from cbm_jax.arrays.origin import Gallery
+from cbm_jax.data.origin import Gallery
 from cbm_jax.errors import CbmError, MissingDataError
 from cbm_jax.report.page.names import without_folders
 

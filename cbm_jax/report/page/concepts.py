@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cbm_jax.arrays.boxes import Boxes
-from cbm_jax.arrays.origin import Json
+from cbm_jax.data.boxes import Boxes
+from cbm_jax.data.origin import Json
 from cbm_jax.report.page.album import Album
 from cbm_jax.report.page.outcomes import as_lists
 from cbm_jax.report.page.sightings import places

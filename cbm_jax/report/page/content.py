@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from cbm_jax.arrays.origin import Json
+from cbm_jax.data.origin import Json
 from cbm_jax.methods.labelled import RARE
 from cbm_jax.models.base import Model
 from cbm_jax.report.page import outcomes, replay, sightings

@@ -5,7 +5,7 @@ import re
 from pathlib import PurePath, PureWindowsPath
 from typing import Any
 
-from cbm_jax.arrays.names import readable_class_name, tidy
+from cbm_jax.data.names import readable_class_name, tidy
 
 _PREFIXED = re.compile(r"(\w{2,}:)?(.*)", re.DOTALL)
 _NUMBERED = re.compile(r"\d+[._ -]")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from cbm_jax.arrays.origin import Json
+from cbm_jax.data.origin import Json
 from cbm_jax.report import caveats
 from cbm_jax.report.caveats import counted
 from cbm_jax.report.findings import baseline_warning

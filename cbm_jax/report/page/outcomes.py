@@ -5,8 +5,8 @@ The scripts get both as lists of classes, so that one class is a list of one.
 
 import numpy as np
 
-from cbm_jax.arrays.concept_labels import MISSING
-from cbm_jax.arrays.origin import Json
+from cbm_jax.data.concept_labels import MISSING
+from cbm_jax.data.origin import Json
 from cbm_jax.report.survey import Survey
 
 _CONFUSIONS = 5

@@ -5,8 +5,8 @@ from importlib.resources import files
 import jinja2
 from markupsafe import Markup
 
-from cbm_jax.analysis.corrections import Corrections
-from cbm_jax.arrays.origin import Json
+from cbm_jax.analyses.corrections import Corrections
+from cbm_jax.data.origin import Json
 from cbm_jax.report.caveats import HANDFUL
 from cbm_jax.report.findings import faithfulness_figures
 from cbm_jax.report.page import summary

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array
 
-from cbm_jax.arrays.origin import Json
+from cbm_jax.data.origin import Json
 from cbm_jax.metrics.decisions import keep_largest
 from cbm_jax.models.explanation import GatedExplanation
 from cbm_jax.report.survey import Survey

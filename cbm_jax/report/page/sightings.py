@@ -5,8 +5,8 @@ Each is a table of images × concepts in whole percents, with -1 where nothing i
 
 import numpy as np
 
-from cbm_jax.analysis.faithfulness import true_values
-from cbm_jax.arrays.concept_labels import MISSING
+from cbm_jax.analyses.faithfulness import true_values
+from cbm_jax.data.concept_labels import MISSING
 from cbm_jax.report.page.replay import packed
 from cbm_jax.report.survey import Survey
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from cbm_jax.arrays.origin import Json
+from cbm_jax.data.origin import Json
 from cbm_jax.methods.settings import dotted
 from cbm_jax.models.provenance import Provenance
 from cbm_jax.report import caveats

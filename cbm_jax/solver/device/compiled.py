@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from cbm_jax.arrays.table import Moments
+from cbm_jax.data.table import Moments
 from cbm_jax.devices import ROWS
 from cbm_jax.solver.curvature import sample_size
 from cbm_jax.solver.device.round import Report, Request, RoundSize, run_round

@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array
 
 from cbm_jax import devices
-from cbm_jax.arrays.table import apply_steps
+from cbm_jax.data.table import apply_steps
 from cbm_jax.solver.device.rows import Blocks
 from cbm_jax.solver.either import divide_up
 from cbm_jax.solver.training_set import TrainingSet

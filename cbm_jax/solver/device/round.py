@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from cbm_jax.arrays.table import Moments
+from cbm_jax.data.table import Moments
 from cbm_jax.solver.blocks import fista
 from cbm_jax.solver.curvature import Curvature
 from cbm_jax.solver.device.rows import DeviceRows, Logits

@@ -13,7 +13,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
 from cbm_jax import devices
-from cbm_jax.arrays.table import apply_steps
+from cbm_jax.data.table import apply_steps
 from cbm_jax.solver.either import divide_up
 from cbm_jax.solver.losses import Loss
 from cbm_jax.solver.training_set import TrainingSet

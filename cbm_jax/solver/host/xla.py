@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from cbm_jax import devices
-from cbm_jax.arrays.table import apply_steps
+from cbm_jax.data.table import apply_steps
 from cbm_jax.solver.blocks import coordinate_descent, fista
 from cbm_jax.solver.curvature import SampledMoments, require_room, systematic_sample
 from cbm_jax.solver.either import AnyArray, divide_up

@@ -1,0 +1,380 @@
+"""`ConceptData`: labelled examples, with whatever is known of their concepts."""
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+from scipy.sparse import csr_array, issparse
+
+from cbm_jax.data import checks
+from cbm_jax.data.concept_labels import MISSING, Annotations, ArrayAnnotations
+from cbm_jax.data.groups import given_groups
+from cbm_jax.data.labels import as_labels
+from cbm_jax.data.origin import Gallery, Origin
+from cbm_jax.data.parts import concept_parts as match_parts
+from cbm_jax.data.places import Places
+from cbm_jax.data.splits import rarest_label
+from cbm_jax.data.table import Table
+from cbm_jax.data.targets import are_several, encode_targets
+from cbm_jax.errors import CbmError, MissingDataError, some
+
+# The arrays that have a row for each example, and their other axes.
+_AXES = {
+    "features": ("features",),
+    "embeddings": ("dimensions",),
+    "patches": ("patches", "dimensions"),
+    "tokens": ("grid rows", "grid columns", "features"),
+}
+
+
+class ConceptData:
+    """Labelled examples for `fit`, `evaluate` and the analyses.
+
+    Every argument but `labels` is optional: a method says which ones it needs. Arrays may be NumPy
+    or JAX arrays, memory maps or DataFrames. NumPy arrays and memory maps are not copied.
+
+        train = ConceptData(labels=y, features=X, concept_labels=C, concepts=["wing", "beak"])
+        first_hundred = train[:100]
+
+    Args:
+        labels: each example's class, as a string or a whole number. For several labels an example,
+            examples × labels of 1, 0, or NaN or −1 if unknown; or a list of names for each.
+        features: examples × features, from a backbone.
+        concept_labels: examples × concepts, from 0 (absent) to 1 (present), or NaN if unknown.
+        concepts: the names of the concepts. By default those of a DataFrame's columns.
+        classes: the names of the labels 0, 1, …, or the order of labels that are names already.
+            By default the distinct labels, sorted.
+        concept_groups: concepts of which one holds at a time, as in `{"colour": ["red", "blue"]}`.
+        embeddings: examples × dimensions, from an image–text model such as CLIP.
+        patches: examples × patches × dimensions, from the same model: a square grid, row by row.
+        texts: concepts × dimensions, that model's embeddings of the concepts.
+        class_texts: classes × dimensions, its embeddings of the class names.
+        class_attributes: classes × concepts, 1 where a class has a concept and else 0.
+        tokens: examples × grid rows × grid columns × features, a backbone's map of each image.
+        concept_parts: the part of the object that shows a concept, as in `{"red bill": "head"}`.
+            For a concept that is left out, it is guessed from the name.
+        concept_places: examples × concepts × (x, y) or (x0, y0, x1, y1), where each concept truly
+            is, as fractions of the image. NaN where it has no place.
+        groups: each example's patient or specimen. A validation split keeps each group whole.
+        multilabel: whether each column of `labels` is a label of its own. It need be said only of
+            a matrix with one column, or with exactly one 1 in every row.
+
+    Attributes:
+        rows: which rows of the underlying arrays these examples are. A subset shares the arrays.
+        sources: those arrays by name, such as `"features"`.
+        source_classes: for every row of them, its position in `classes`; with several labels an
+            example, that of its rarest label, by which splits are stratified.
+        source_targets: for every row of them its `targets`, if the examples have several labels.
+        origins: for each of `sources`, the pretrained model that computed it.
+        annotations: the concept scores to train on, which may be a detector's.
+        truth: the concept labels that people gave. For a user's arrays these two are the same.
+        places: where concepts or parts truly are, if that is known.
+        text_names: the concepts that `texts` and `class_attributes` are about.
+        class_concepts: for each class the positions of its concepts, if they are known.
+        gallery: the images behind the rows, if they are known.
+    """
+
+    def __init__(
+        self,
+        *,
+        labels: Any,
+        features: Any = None,
+        concept_labels: Any = None,
+        concepts: Iterable[str] | None = None,
+        classes: Iterable[Any] | None = None,
+        concept_groups: Mapping[str, Sequence[str]] | None = None,
+        embeddings: Any = None,
+        patches: Any = None,
+        texts: Any = None,
+        class_texts: Any = None,
+        class_attributes: Any = None,
+        tokens: Any = None,
+        concept_parts: Mapping[str, str] | None = None,
+        concept_places: Any = None,
+        groups: Any = None,
+        multilabel: bool | None = None,
+    ) -> None:
+        self.source_targets: np.ndarray | None = None
+        self._labels_are_indices = False
+        if are_several(labels) if multilabel is None else multilabel:
+            self.classes, self.source_targets = encode_targets(labels, classes)
+            self.source_classes = rarest_label(self.source_targets == 1)
+        else:
+            self.classes, self.source_classes = checks.encode_classes(labels, classes)
+            self._labels_are_indices = (
+                classes is not None and np.asarray(labels).dtype.kind in "iub"
+            )
+        self.rows = np.arange(len(self.source_classes))
+        self.source_groups = None if groups is None else as_labels(groups, len(self), "groups")
+        self.gallery: Gallery | None = None
+
+        given = {"features": features, "embeddings": embeddings, "patches": patches}
+        self.sources: dict[str, np.ndarray] = {}
+        self.origins: dict[str, Origin] = {}
+        for name, array in (given | {"tokens": tokens}).items():
+            if array is not None:
+                self.sources[name] = self._per_example(array, name)
+                self.origins[name] = Origin(name, columns=checks.column_names(array))
+
+        columns = checks.column_names(concept_labels) or checks.column_names(class_attributes)
+        if concept_labels is not None and not issparse(concept_labels):
+            concept_labels = checks.as_numbers(concept_labels, "concept_labels")
+        count = _concept_count(concept_labels, texts, class_attributes)
+        self.concepts = self.text_names = checks.name_concepts(concepts, columns, count)
+        attributes = given_groups(concept_groups, self.concepts)
+        self.concept_groups = {each.name: each.concepts for each in attributes if each.exclusive}
+
+        self.annotations: Annotations | None = None
+        if concept_labels is not None:
+            axes = {"examples": len(self), "concepts": len(self.concepts) or None}
+            checks.require_shape(concept_labels, "concept_labels", axes)
+            self.annotations = ArrayAnnotations(concept_labels, self.concepts, attributes)
+        self.truth = self.annotations
+
+        self.concept_parts = dict(concept_parts or {})
+        match_parts(self.concepts, self.concept_parts)  # refuses parts of other concepts
+        self.places: Places | None = None
+        if concept_places is not None:
+            self.places = Places.from_array(concept_places, len(self), self.concepts)
+
+        self.texts = self._text_matrix(texts, "texts", "concepts", len(self.concepts))
+        self.class_texts = self._text_matrix(
+            class_texts, "class_texts", "classes", len(self.classes)
+        )
+        self.class_concepts: list[list[int]] = []
+        if class_attributes is not None:
+            self.class_concepts = checks.concepts_by_class(
+                class_attributes, self.classes, self.concepts
+            )
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, which: Any) -> Self:
+        """Some of the examples, chosen by a slice, a mask or positions. No array is copied."""
+        rows = self.rows[which if isinstance(which, slice) else np.atleast_1d(which)]
+        if not len(rows):
+            raise CbmError(f"None of the {len(self):,} examples was chosen.")
+        return self.with_(rows=rows)
+
+    def __repr__(self) -> str:
+        classes = f"{len(self.classes)} {'labels' if self.multilabel else 'classes'}"
+        sizes = f"{len(self):,} examples, {classes}, {len(self.concepts)} concepts"
+        held = [*self.sources, *(["concept_labels"] if self.annotations or self.truth else [])]
+        held += [name for name in ("texts", "class_texts") if getattr(self, name) is not None]
+        return f"ConceptData({sizes}; {', '.join(held) or 'no arrays'})"
+
+    @property
+    def labels(self) -> np.ndarray:
+        """Each example's label, in the form that it was given in.
+
+        With several labels an example, it is examples × labels of 1, 0, or NaN if unknown.
+        """
+        if (targets := self.targets) is not None:
+            return np.where(targets == MISSING, np.nan, targets).astype(np.float32)
+        if self._labels_are_indices and isinstance(self.classes[0], str):
+            return self.class_indices
+        return np.array(self.classes)[self.class_indices]
+
+    @property
+    def class_indices(self) -> np.ndarray:
+        """Each example's position in `classes`."""
+        self.require_one_class("This")
+        return self.strata
+
+    @property
+    def multilabel(self) -> bool:
+        """Whether an example may have any number of the `classes`."""
+        return self.source_targets is not None
+
+    @property
+    def targets(self) -> np.ndarray | None:
+        """With several labels an example, examples × labels: 1, 0, or -1 if unknown."""
+        return None if self.source_targets is None else self.source_targets[self.rows]
+
+    @property
+    def source_labels(self) -> np.ndarray:
+        """What a classifier is fitted to, for every row: class positions, or else targets."""
+        return self.source_classes if self.source_targets is None else self.source_targets
+
+    @property
+    def encoded_labels(self) -> np.ndarray:
+        """`class_indices`, or with several labels an example, `targets`."""
+        return self.source_labels[self.rows]
+
+    @property
+    def strata(self) -> np.ndarray:
+        """What splits keep in proportion: each example's class, or else its rarest label."""
+        return self.source_classes[self.rows]
+
+    @property
+    def label_sets(self) -> np.ndarray:
+        """A number for each example, which is the same for examples with the same labels."""
+        if (targets := self.targets) is None:
+            return self.strata
+        return np.unique(targets == 1, axis=0, return_inverse=True)[1]
+
+    def class_members(self) -> csr_array:
+        """Examples × classes: 1 where the example has the class, and else 0."""
+        if (targets := self.targets) is not None:
+            return csr_array(targets == 1).astype(int)
+        cells, shape = (np.arange(len(self)), self.strata), (len(self), len(self.classes))
+        return csr_array((np.ones(len(self), int), cells), shape)
+
+    def require_one_class(self, subject: str) -> None:
+        if self.multilabel:
+            raise CbmError(
+                f"{subject} needs one class an image, and these have several labels each."
+            )
+
+    @property
+    def groups(self) -> np.ndarray | None:
+        return None if self.source_groups is None else self.source_groups[self.rows]
+
+    @property
+    def features(self) -> np.ndarray | None:
+        return self.array("features") if "features" in self.sources else None
+
+    @property
+    def embeddings(self) -> np.ndarray | None:
+        return self.array("embeddings") if "embeddings" in self.sources else None
+
+    @property
+    def patches(self) -> np.ndarray | None:
+        return self.array("patches") if "patches" in self.sources else None
+
+    @property
+    def tokens(self) -> np.ndarray | None:
+        return self.array("tokens") if "tokens" in self.sources else None
+
+    @property
+    def concept_labels(self) -> np.ndarray | None:
+        """Examples × concepts: 1 or 0 at the default threshold, and NaN where nobody said."""
+        if (annotations := self.annotations or self.truth) is None:
+            return None
+        values = annotations.labels().values(self.rows)
+        return np.where(values == MISSING, np.nan, values).astype(np.float32)
+
+    @property
+    def true_labels(self) -> Annotations | None:
+        """`truth`, or else `annotations` if no detector made them."""
+        is_imported = self.annotations is not None and self.annotations.prompts is None
+        return self.truth or (self.annotations if is_imported else None)
+
+    @property
+    def class_attributes(self) -> np.ndarray | None:
+        """Classes × the concepts of `text_names`: whether the class has the concept."""
+        if not self.class_concepts:
+            return None
+        matrix = np.zeros((len(self.classes), len(self.text_names)), bool)
+        for row, positions in zip(matrix, self.class_concepts, strict=True):
+            row[positions] = True
+        return matrix
+
+    def source(self, name: str) -> np.ndarray:
+        """The whole array `name`, of which these examples are the `rows`."""
+        if name not in self.sources:
+            raise MissingDataError(f"The data has no {name}. Give ConceptData({name}=…).")
+        return self.sources[name]
+
+    def array(self, name: str) -> np.ndarray:
+        """These examples' part of an array: a view if their rows are consecutive, else a copy."""
+        if (np.diff(self.rows) == 1).all():
+            return self.source(name)[self.rows[0] : self.rows[-1] + 1]
+        return self.source(name)[self.rows]
+
+    def table(self, name: str = "features") -> Table:
+        """These examples' `features` or `embeddings`, to be read a batch at a time."""
+        return Table.of(self.source(name), name).take(self.rows)
+
+    def require_columns(self, origin: Origin) -> None:
+        """Refuse a DataFrame whose columns are not those that a model was fitted on."""
+        self.source(origin.field)
+        columns = self.origins[origin.field].columns
+        if columns and origin.columns and columns != origin.columns:
+            raise CbmError(
+                f"The columns of {origin.field} are {some(columns)}, and in training they were "
+                f"{some(origin.columns)}. Give the same columns in the same order."
+            )
+
+    def image_name(self, row: int) -> str:
+        """What to call the example in a row of the underlying arrays."""
+        return self.gallery.name(row) if self.gallery else f"row {row}"
+
+    def with_(self, **attributes: Any) -> Self:
+        """A shallow copy with other values of some attributes. Nothing is checked."""
+        result = copy.copy(self)
+        vars(result).update(attributes)
+        return result
+
+    def with_classes(self, classes: list[Any], owner: str) -> Self:
+        """The same examples, indexed by the classes of `owner`, which may have more of them."""
+        if classes == self.classes:
+            return self
+        position = {name: at for at, name in enumerate(classes)}
+        used = [self.classes[index] for index in np.flatnonzero(self.class_members().sum(axis=0))]
+        if unknown := [name for name in used if name not in position]:
+            raise CbmError(
+                f"The data has the labels {some(unknown)}, and {owner} has only the classes "
+                f"{some(classes)}. Give both the same `classes`."
+            )
+        indices = np.array([position.get(name, -1) for name in self.classes], np.int32)
+        changes: dict[str, Any] = {"class_texts": None, "class_concepts": []}
+        if set(classes) <= set(self.classes):
+            order = [self.classes.index(name) for name in classes]
+            changes["class_texts"] = None if self.class_texts is None else self.class_texts[order]
+            changes["class_concepts"] = [
+                self.class_concepts[i] for i in order if self.class_concepts
+            ]
+        return self.with_positions(classes, indices).with_(**changes)
+
+    def with_positions(self, classes: list[Any], positions: np.ndarray) -> Self:
+        """Indexed by `classes`, given where each of its own is among them, or -1 if nowhere."""
+        if self.source_targets is None:
+            return self.with_(classes=classes, source_classes=positions[self.source_classes])
+        targets = np.full((len(self.source_targets), len(classes)), MISSING, np.int8)
+        targets[:, positions[positions >= 0]] = self.source_targets[:, positions >= 0]
+        strata = rarest_label(targets == 1)
+        return self.with_(classes=classes, source_targets=targets, source_classes=strata)
+
+    def require_same_task(self, multilabel: bool, owner: str) -> None:
+        """Refuse several labels an example where `owner` has one class, and the reverse."""
+        if multilabel != self.multilabel:
+            tasks = {True: "several labels an image", False: "one class an image"}
+            raise CbmError(
+                f"The data has {tasks[self.multilabel]}, and {owner} has {tasks[multilabel]}. Give "
+                "both their labels in the same form."
+            )
+
+    def _per_example(self, array: Any, name: str) -> np.ndarray:
+        result = checks.as_numbers(array, name)
+        axes: dict[str, int | None] = {"examples": len(self), **dict.fromkeys(_AXES[name])}
+        if name == "patches":
+            axes["dimensions"] = self._embedding_width()
+        checks.require_shape(result, name, axes)
+        checks.require_finite(result, name)
+        return result
+
+    def _text_matrix(self, array: Any, name: str, axis: str, count: int) -> np.ndarray | None:
+        if array is None:
+            return None
+        result = np.array(checks.as_numbers(array, name), np.float32)
+        checks.require_shape(result, name, {axis: count, "dimensions": self._embedding_width()})
+        checks.require_finite(result, name)
+        if len(zero := np.flatnonzero(~result.any(axis=1))):
+            raise CbmError(
+                f"{name}[{zero[0]}] is all zeros, so it has no direction. Embed it again."
+            )
+        return result
+
+    def _embedding_width(self) -> int | None:
+        held = (self.sources[name] for name in ("embeddings", "patches") if name in self.sources)
+        return next((array.shape[-1] for array in held), None)
+
+
+def _concept_count(concept_labels: Any, texts: Any, class_attributes: Any) -> int:
+    for array, axis in ((concept_labels, -1), (texts, 0), (class_attributes, -1)):
+        if array is not None and np.ndim(array):
+            return np.shape(array)[axis]
+    return 0

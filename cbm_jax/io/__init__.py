@@ -1,0 +1,1 @@
+"""Users' files (images, tables, concept sets and arrays), and the store."""

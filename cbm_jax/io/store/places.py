@@ -1,0 +1,47 @@
+"""The parts that concepts belong to, and the true places of either, in a store."""
+
+import hashlib
+from pathlib import Path
+
+import numpy as np
+
+from cbm_jax.data.boxes import Boxes
+from cbm_jax.data.places import Places
+from cbm_jax.errors import CbmError, some, warn
+from cbm_jax.io.places import read_places
+from cbm_jax.io.store.attributes import match_rows
+from cbm_jax.io.store.entry import Entry, PlannedEntry
+from cbm_jax.io.store.store import Store
+
+
+def store_places(store: Store, source: Path, aside: Path | None = None) -> Entry:
+    """Store the points or boxes of a table or of CUB's folder.
+
+    `aside` is a folder for the entry, if the store is to stay as it is.
+    """
+    table, ids = read_places(source), store.rows["id"].to_pylist()
+    paths, path_of = np.unique(table.paths, return_inverse=True)
+    rows = match_rows(paths.tolist(), ids, source)
+    if (rows < 0).all():
+        raise CbmError(
+            f"No row of {source} ({some(paths.tolist(), 2)}) is an image of {store.path} "
+            f"({some(ids, 2)}). Write the paths as the store does."
+        )
+    if strays := paths[rows < 0].tolist():
+        warn(f"Ignored the rows of {source.name} that match no image: {some(strays, 3)}.")
+    names, name_of = np.unique(table.names, return_inverse=True)
+    boxes = Boxes(rows[path_of], name_of, np.ones(len(name_of)), table.corners)
+    boxes = boxes.take(boxes.row >= 0).in_order()
+    digest = hashlib.sha256(np.column_stack(boxes).tobytes()).hexdigest()[:16]
+    recipe = {"names": names.tolist(), "files": [digest]}
+    plan = PlannedEntry(aside or store.folder, "places", recipe)
+    return plan.write({"model": None}, {"boxes": boxes.to_table()})
+
+
+def store_parts(store: Store, parts: dict[str, str]) -> Entry | None:
+    """Keep the parts that a concept file names, for runs that are given only the store."""
+    return store.plan("parts", {"parts": parts}).write({"model": None}, {}) if parts else None
+
+
+def stored_places(entry: Entry) -> Places:
+    return Places(entry.recipe["names"], Boxes.from_table(entry.table("boxes")))

@@ -1,0 +1,108 @@
+"""Images by the name that a user gives, and those that a store was made from."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from cbm_jax.errors import CbmError, MissingDataError, argument, some, warn
+from cbm_jax.io import delimited, tfds
+from cbm_jax.io.columns import Columns
+from cbm_jax.io.cub import cub_root, read_cub
+from cbm_jax.io.image_tables import lists_images, read_image_tables
+from cbm_jax.io.images import file_digest, open_image, scan_images
+from cbm_jax.io.layouts import has_class_folders, is_wrapper, tables_in
+from cbm_jax.io.listing import Images
+from cbm_jax.io.store.store import Store
+
+_TABLE_SUFFIXES = (*delimited.SUFFIXES, ".txt")
+
+
+def open_images(
+    source: str | Sequence[str],
+    class_names: list[str] | None = None,
+    columns: Columns | None = None,
+    bits: int | None = None,
+) -> Images:
+    """List labelled images, without decoding any.
+
+    Args:
+        source: Class folders, CUB's folder, `tfds:NAME`, a table of images, several such tables,
+            or a folder that has them.
+        class_names: Names for the sorted classes, where those are codes.
+        columns: How tables are read.
+        bits: How many bits of a 16-bit picture are in use, if not all.
+    """
+    sources, columns = [source] if isinstance(source, str) else list(source), columns or Columns()
+    images = _open(sources, class_names, columns)
+    if columns.describe_images and not images.tables:
+        raise CbmError(
+            f"[table] says how a table lists the images, and {sources[0]} is not read from one. "
+            f"Give the table as {argument('images')}, and the pictures' folder as table.folder."
+        )
+    return replace(images, bits=None if bits == 16 else bits)
+
+
+def _open(sources: list[str], class_names: list[str] | None, columns: Columns) -> Images:
+    paths = [Path(source).expanduser() for source in sources]
+    if all(path.suffix.lower() in _TABLE_SUFFIXES and not path.is_dir() for path in paths):
+        return read_image_tables(paths, class_names, columns)
+    if len(paths) > 1:
+        raise CbmError(
+            f"Only tables can be given together as {argument('images')}, unlike {some(sources)}. "
+            "For folders, name the one that holds train/ and test/."
+        )
+    if sources[0].startswith(tfds.PREFIX):
+        return tfds.open_dataset(sources[0], class_names)
+    if not (folder := paths[0]).is_dir():
+        raise CbmError(
+            f"{folder} is not a folder. Name one that holds a folder for each class, or a CSV of "
+            "path and label, or tfds:NAME."
+        )
+    if root := cub_root(folder):
+        return read_cub(root, class_names)
+    if tables := _tables_that_list(folder, columns):
+        return read_image_tables(tables, class_names, columns)
+    return scan_images(folder, class_names)
+
+
+def _tables_that_list(folder: Path, columns: Columns) -> list[Path]:
+    """The tables that list the images. Class folders win, unless a `table` setting is given."""
+    has_classes = has_class_folders(folder)
+    if has_classes and not (is_wrapper(folder) or columns.describe_images):
+        return []
+    tables = tables_in(folder)
+    if not (labelled := [table for table in tables if lists_images(table, columns)]):
+        return [] if has_classes else tables  # whose reader says what they lack
+    if unlabelled := [str(table) for table in tables if table not in labelled]:
+        warn(f"Ignored {some(unlabelled)}, for lack of a column of images or of labels.")
+    return labelled
+
+
+def images_of(store: Store) -> Callable[[int], Image.Image]:
+    """A function that opens a row's picture, and raises if that has gone or has been edited."""
+    if store.images is None:
+        for entry in store.entries("thumbnails"):
+            pixels = entry.array("thumbnails")
+            return lambda row: Image.fromarray(np.array(pixels[row])).convert("RGB")
+        raise MissingDataError(f"{store.path} was made from arrays, so it has no pictures.")
+    if store.images.startswith(tfds.PREFIX):
+        return tfds.pictures_of(store.images, store.rows["digest"].to_pylist(), store.bits)
+    folder = Path(store.images)
+    if not folder.is_dir():  # only the generation in use is told of a move
+        folder = Path(Store(store.path).images or folder)
+    if not folder.is_dir():
+        raise CbmError(
+            f"The images of {store.path} are no longer in {folder}. Put them back, or run "
+            f"`cbm embed` with {argument('images')} where they are now."
+        )
+
+    def picture(row: int) -> Image.Image:
+        image = open_image(file := folder / store.rows["id"][row].as_py(), store.bits)
+        if file_digest(file) != store.rows["digest"][row].as_py():
+            raise CbmError(f"{file} has been edited since it went into {store.path}.")
+        return image
+
+    return picture

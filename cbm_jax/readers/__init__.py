@@ -1,1 +1,0 @@
-"""Users' files: images, tables, concept sets and arrays."""

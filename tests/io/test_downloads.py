@@ -1,0 +1,240 @@
+"""Data sets as they are downloaded: odd folders, tables of any shape, and unusual pictures."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from helpers import write_workbook
+from PIL import Image
+
+from cbm_jax import CbmError, CbmWarning
+from cbm_jax.data.splits import stratified_fold, stratified_holdout
+from cbm_jax.io.columns import Columns
+from cbm_jax.io.images import open_image
+from cbm_jax.io.store.images import store_images
+from cbm_jax.io.store.sources import images_of, open_images
+from cbm_jax.io.store.store import Store
+
+PLANTS = ("fern", "moss")
+
+
+class Folder:
+    """Writes distinct photos and lines of text under `path`."""
+
+    def __init__(self, path):
+        self.path, self.rng = path, np.random.default_rng(0)
+
+    def place(self, name):
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        return self.path / name
+
+    def photos(self, *names):
+        for name in names:
+            Image.fromarray(self.rng.integers(0, 255, (8, 8, 3), np.uint8)).save(self.place(name))
+
+    def classes(self, *folders):
+        self.photos(*(f"{f}/{name}/{i}.jpg" for f in folders for name in PLANTS for i in range(5)))
+
+    def text(self, name, *lines):
+        self.place(name).write_text("\n".join(lines) + "\n", encoding="utf-8")
+        return str(self.path / name)
+
+    def open(self, **columns):
+        return open_images(str(self.path), columns=Columns(**columns))
+
+
+@pytest.fixture
+def data(tmp_path):
+    return Folder(tmp_path / "data")
+
+
+def named(images):
+    return [images.classes[label] for label in images.labels]
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        ("seg_train/seg_train", "seg_test/seg_test"),
+        ("train/train", "test/test"),
+        ("archive/plants/Training Set", "archive/plants/TestSet"),
+        ("train2017/images", "val2017/images"),
+        ("train", "test_set"),
+    ],
+)
+def test_splits_are_found_under_prefixes_and_extra_levels(data, train, test):
+    data.classes(train, test)
+    images = data.open()
+    assert images.sizes == {"train": 10, "val": 0, "test": 10}
+    assert images.ids[::10] == [f"{train}/fern/0.jpg", f"{test}/fern/0.jpg"]
+    assert named(images) == [name.split("/")[-2] for name in images.ids]
+
+
+def test_a_split_of_one_class_keeps_that_class(data):
+    data.classes("train")
+    data.photos("test/fern/wet/0.jpg", "unlabelled/0.jpg")
+    with pytest.warns(CbmWarning) as caught:
+        assert named(data.open())[10:] == ["fern"]
+    assert "'unlabelled'" in str(caught[0].message)
+
+
+@pytest.mark.parametrize(
+    ("folders", "message"),
+    [
+        (["train", "test"], "look like splits"),
+        (["train_images", "test_images"], "look like splits"),
+        (["seg_train/fern", "seg_train/moss", "seg_pred"], "'seg_train' looks like a split"),
+        (["fern/train", "fern/test", "moss/train", "moss/test"], "not taken as splits"),
+    ],
+)
+def test_splits_are_never_taken_for_something_else_without_a_word(data, folders, message):
+    data.photos(*(f"{folder}/{i}.jpg" for folder in folders for i in range(3)))
+    with pytest.warns(CbmWarning, match=message):
+        data.open()
+
+
+@pytest.mark.parametrize("form", ["csv", "jsonl", "one table"])
+def test_hugging_faces_metadata(data, form):
+    rows = [(f"{i}.jpg", PLANTS[i % 2]) for i in range(6)]
+    for split in ("train", "test"):
+        data.photos(*(f"{split}/{name}" for name, _ in rows))
+        if form == "csv":
+            data.text(f"{split}/metadata.csv", "file_name,label", *map(",".join, rows))
+        elif form == "jsonl":
+            lines = [json.dumps({"file_name": name, "label": label}) for name, label in rows]
+            data.text(f"{split}/metadata.jsonl", *lines)
+    if form == "one table":
+        lines = [f"{split}/{name},{label}" for split in ("test", "train") for name, label in rows]
+        data.text("metadata.csv", "file_name,label", *lines)
+    images = data.open()
+    assert images.ids == [f"{split}/{name}" for split in ("train", "test") for name, _ in rows]
+    assert (named(images), images.sizes["test"]) == (list(PLANTS) * 6, 6)
+    assert images.open(7) == open_image(data.path / "test/1.jpg")
+
+
+def test_a_table_for_each_split_with_ids_that_each_split_repeats(data):
+    files = []
+    for split in ("val", "train", "test"):
+        data.photos(f"{split}_images/1.png", f"{split}_images/2.jpg")
+        rows = [["id", "label"], [1, "fern"], [2, "moss"]]
+        files.append(str(write_workbook(data.place(f"v1_{split}.xlsx"), rows)))
+    for images in (data.open(), open_images(files)):
+        assert images.sizes == {"train": 2, "val": 2, "test": 2}
+        assert images.ids[1:3] == ["train_images/2.jpg", "val_images/1.png"]
+    with pytest.raises(CbmError, match="is in more than one of"):
+        open_images([files[0], files[0]])
+    with pytest.raises(CbmError, match="name says which split"):
+        open_images([files[1], str(shutil.copy(files[0], data.path / "holdout.xlsx"))])
+    data.photos("train_images/1.jpg")
+    with pytest.raises(CbmError, match="line 2: '1' could be any of"):
+        data.open()
+
+
+@pytest.fixture
+def specimens(data):
+    """Ten specimens of two photos each."""
+    data.photos(*(f"images/S_{i:03}.jpg" for i in range(20)))
+    lines = [f"P{i // 2},S_{i:03},{PLANTS[i // 2 % 2]}" for i in range(20)]
+    return data.text("table.csv", "specimen_id,image_id,kind", *lines)
+
+
+def test_a_specimens_photos_stay_in_one_split(data, specimens, tmp_path):
+    with pytest.raises(CbmError, match=r"table\.label"):
+        open_images(specimens)
+    columns = Columns(folder=data.path / "images", label="kind", group="Specimen ID")
+    store = store_images(open_images(specimens, columns=columns), tmp_path / "store")
+    numbers = np.array([int(name[2:5]) for name in store.rows["id"].to_pylist()])
+    assert store.sizes == {"train": 16, "val": 0, "test": 4}
+    assert not set(numbers[:16] // 2) & set(numbers[16:] // 2)
+    assert store.labels.tolist() == (numbers // 2 % 2).tolist()
+    assert Store(store.path).groups.tolist() == (numbers // 2).tolist()
+
+
+def test_groups_that_straddle_the_given_splits_are_refused(data, specimens):
+    lines = ("S_000,fern,train,a", "S_001,moss,train,b", "S_002,fern,test,a")
+    table = data.text("table.csv", "id,label,split,patient", *lines)
+    with pytest.raises(CbmError, match="images of 'a' in more than one split"):
+        open_images(table, columns=Columns(group="patient"))
+    with pytest.raises(CbmError, match=r"no column 'ward', which table\.group names"):
+        open_images(table, columns=Columns(group="ward"))
+
+
+def test_folds_and_holdouts_take_whole_groups():
+    rng = np.random.default_rng(0)
+    groups = rng.integers(0, 60, 400)
+    labels = np.where(rng.random(400) < 0.9, groups % 3, 0)
+    folds = np.array([stratified_fold(labels, fold, 4, 0, groups) for fold in range(4)])
+    assert (folds.sum(axis=0) == 1).all()
+    for held in (*folds, stratified_holdout(labels, 0.25, 0, groups)):
+        assert not set(groups[held]) & set(groups[~held])
+        assert 0.15 < held.mean() < 0.35
+        assert set(labels[held]) == {0, 1, 2}
+
+
+@pytest.mark.parametrize("separator", ["|", ";", " "])
+def test_joined_labels_are_several_when_asked_and_else_get_a_warning(data, specimens, separator):
+    cells = ("Rust", "Mould", f"Rust{separator}Mould", "Healthy")
+    table = data.text("t.csv", "id,label", *(f"S_{i:03},{cells[i % 4]}" for i in range(20)))
+    with pytest.warns(CbmWarning, match="table.separator"):
+        assert len(open_images(table).classes) == 4
+    images = open_images(table, columns=Columns(separator=separator))
+    expected = np.array([[0, 0, 1], [0, 1, 0], [0, 1, 1], [1, 0, 0]])
+    assert images.classes == ["Healthy", "Mould", "Rust"]
+    assert images.targets.tolist() == expected[[int(i[-7:-4]) % 4 for i in images.ids]].tolist()
+
+
+@pytest.mark.parametrize(
+    ("settings", "third"),
+    [({}, [-1, -1]), ({"uncertain": "present", "blank": "absent"}, [1, 0])],
+)
+def test_a_column_for_each_label(data, specimens, tmp_path, settings, third):
+    lines = (
+        "S_003,test,9,1,1",
+        "S_000,train,9,1.0,0.0",
+        "S_001,train,9,0,1",
+        "S_002,train,9,-1.0,",
+    )
+    table = data.text("t.csv", "Path,split,Age,Edema,Lung Lesion", *lines)
+    columns = Columns(labels=["edema", "lung_lesion"], **settings)
+    store_images(open_images(table, columns=columns), tmp_path / "store")
+    store = Store(tmp_path / "store")
+    assert store.classes == ["Edema", "Lung Lesion"]
+    assert store.targets.tolist() == [[1, 0], [0, 1], third, [1, 1]]
+    with pytest.raises(CbmError, match="line 2 has the value '9' in the column 'Age'"):
+        open_images(table, columns=Columns(labels=["Edema", "Age"]))
+
+
+def test_copies_across_splits_and_classes_are_reported(data, tmp_path):
+    data.classes("train", "test")
+    shutil.copy(data.path / "train/fern/0.jpg", data.path / "test/fern/0.jpg")
+    shutil.copy(data.path / "train/fern/1.jpg", data.path / "train/moss/1.jpg")
+    with pytest.warns(CbmWarning) as caught:
+        store_images(data.open(), tmp_path / "store")
+    in_splits, in_classes = (str(warning.message) for warning in caught)
+    assert "one split" in in_splits
+    assert ": 'train/fern/0.jpg = test/fern/0.jpg'." in in_splits
+    assert "one class: 'train/fern/1.jpg = train/moss/1.jpg'." in in_classes
+
+
+def test_heic_is_read_whatever_its_name(data):
+    for name in ("fern/a.HEIC", "fern/b.jpg", "moss/a.heif", "moss/b.heic"):
+        Image.new("RGB", (64, 48), (200, 30, 90)).save(data.place(name), "HEIF")
+    images = data.open()
+    pixels = [images.open(row).getpixel((5, 5)) for row in range(4)]
+    np.testing.assert_allclose(pixels, [(200, 30, 90)] * 4, atol=4)
+
+
+def test_twelve_bit_pictures_get_a_warning_and_a_setting(data, tmp_path):
+    ramp = np.arange(4096, dtype=np.uint16).reshape(64, 64)
+    for shift, name in enumerate(("fern/a.png", "fern/b.tif", "moss/a.png", "moss/b.png")):
+        Image.fromarray(np.roll(ramp, shift)).save(data.place(name))
+    with pytest.warns(CbmWarning, match="pixel_bits=12"):
+        dark = store_images(data.open(), tmp_path / "store")
+    assert np.asarray(images_of(dark)(0)).max() == 16
+    store = store_images(open_images(str(data.path), bits=12), tmp_path / "store")
+    assert store.digest != dark.digest
+    assert all(len(np.unique(images_of(store)(row))) == 256 for row in range(4))
+    assert store.plan("features", {}).write({}, {}).origin == {"bits": 12}
+    with pytest.raises(CbmError, match="4,095, and 10 bits end at 1,023"):
+        store_images(open_images(str(data.path), bits=10), tmp_path / "store")
