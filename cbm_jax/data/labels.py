@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from cbm_jax.data.names import name_codes
 from cbm_jax.errors import CbmError, some, warn
 
 _MATRIX_HINT = (
@@ -61,4 +62,4 @@ def name_classes(classes: np.ndarray, names: list[str] | None) -> list[Any]:
         )
     if unused := np.delete(np.array(names, object), classes).tolist():
         warn(f"No row has the class {some(unused)}. Check that label 0 is {names[0]!r}.")
-    return [names[label] for label in classes]
+    return name_codes([str(label) for label in classes], [names[label] for label in classes])

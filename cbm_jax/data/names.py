@@ -3,7 +3,7 @@
 import difflib
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -32,6 +32,7 @@ _INVISIBLE = re.compile(
 )
 _ARTICLE = re.compile(r"^(?:an?|the) (?![-+]\)?$)")
 _NUMBER_PREFIX = re.compile(r"^\d+[._ -]+(?=\D)")
+_CODE_SUFFIX = re.compile(r" \(#.+\)$")  # as `name_codes` tells two classes of one name apart
 _MOST_NAMED = 5
 
 
@@ -59,8 +60,30 @@ def tidy(text: str) -> str:
 
 
 def readable_class_name(name: str) -> str:
-    """`001.Black_footed_Albatross` as a prompt would spell it."""
-    return tidy(_NUMBER_PREFIX.sub("", name).replace("_", " "))
+    """`001.Black_footed_Albatross` or `crane (#n02012849)` as a prompt would spell it."""
+    return tidy(_NUMBER_PREFIX.sub("", _CODE_SUFFIX.sub("", name)).replace("_", " "))
+
+
+def name_codes(codes: Sequence[str], names: Sequence[str]) -> list[str]:
+    """The name of each class, given its code (its folder or label) and a list of as many names.
+
+    Names go by position, unless they are the codes themselves in another order. Classes that
+    would have one name keep their codes too: `crane (#n02012849)` and `crane (#n03126707)`.
+    """
+    position = {_matching_key(code): at for at, code in enumerate(codes) if not code.isdecimal()}
+    keys = list(map(_matching_key, names))
+    pairs = zip(codes, names, keys, strict=True)
+    if moved := [
+        name for code, name, key in pairs if key in position and key != _matching_key(code)
+    ]:
+        if sorted(keys) != sorted(position):
+            raise CbmError(
+                f"The class names give {some(moved, 3)} to another class than the one that is "
+                f"called so. List a name for each of {some(codes)}, in that order."
+            )
+        names = sorted(names, key=lambda name: position[_matching_key(name)])
+    counts = Counter(names)
+    return [n if counts[n] == 1 else f"{n} (#{code})" for code, n in zip(codes, names, strict=True)]
 
 
 def concept_key(concept: str) -> str:
@@ -97,7 +120,8 @@ def match_classes(
         alike[_matching_key(key)].append(key)
     matches, missing = [], []
     for name in names:
-        found = [name] if name in exact else alike.get(_matching_key(name), [])
+        same = [text for text in (name, _CODE_SUFFIX.sub("", name)) if text in exact]
+        found = same[:1] or alike.get(_matching_key(name), [])
         if len(found) > 1:
             raise CbmError(
                 f"Class {name!r} could be any of {some(found)} in {source}. "
@@ -115,6 +139,7 @@ def match_classes(
     owner: dict[str, str] = {}
     for name, key in zip(names, matches, strict=True):
         # 134.crane and 517.crane may share the list of "crane", but not that of "134 crane".
+        name = _CODE_SUFFIX.sub("", name)
         if (other := owner.setdefault(key, name)) != name and _NUMBER_PREFIX.match(key):
             raise CbmError(f"Classes {other!r} and {name!r} both match {key!r}. List each by name.")
     return matches

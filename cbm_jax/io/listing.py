@@ -12,7 +12,7 @@ from typing import IO, TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from cbm_jax.data.names import label_key
+from cbm_jax.data.names import label_key, name_codes
 from cbm_jax.data.splits import SPLIT_OF_NAME, SPLITS, TEST_SHARE, holdout_by_name
 from cbm_jax.errors import CbmError, some, warn
 from cbm_jax.io.pictures import decode
@@ -99,7 +99,7 @@ def arrange(
 ) -> Listing:
     """Order by split. Without a test split, that is `val`, or else a fifth of each class.
 
-    `classes` are the labels of the training images, and `class_names` replace them by position.
+    `classes` are the labels of the training images, and `class_names` replace them.
     """
     if len(classes) < 2:
         raise CbmError(f"{source} has training images of {len(classes)} classes. Two are needed.")
@@ -155,7 +155,7 @@ def renamed(classes: list[str], class_names: list[str] | None, source: object) -
         raise CbmError(
             f"{source} has {len(classes)} classes, but {len(class_names)} names are given."
         )
-    return class_names or classes
+    return name_codes(classes, class_names) if class_names else classes
 
 
 def training_classes(found: Sequence[Found]) -> list[str]:

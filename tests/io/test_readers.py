@@ -11,11 +11,13 @@ import pytest
 from helpers import SHARED, needs_shared, paint_images
 from PIL import Image
 
-from cbm_jax import CbmError, CbmWarning
+from cbm_jax import CbmError, CbmWarning, fit, load_data
+from cbm_jax.data.names import name_codes, readable_class_name
 from cbm_jax.io.arrays import read_array, read_bundle
 from cbm_jax.io.concepts import ConceptSet, read_concepts, read_names
 from cbm_jax.io.download import fetch
 from cbm_jax.io.images import open_image, scan_images
+from cbm_jax.io.store.importing import import_arrays
 
 
 def written(tmp_path, name, content):
@@ -80,8 +82,10 @@ def test_classes_match_across_case_underscores_and_number_prefixes():
 def test_the_authors_lists_serve_their_classes(name, classes):
     names = read_names(SHARED / "data" / "concept-files" / f"{name}_classes.txt")
     lists = read_concepts(SHARED / "data" / "concept-files" / f"{name}_per_class.json")
-    assert len(names) == classes
-    assert set(lists.for_classes(names).classes) == set(names)
+    told_apart = name_codes([f"n{at:04}" for at in range(classes)], names)
+    found = lists.for_classes(told_apart).classes
+    assert len(found) == classes
+    assert list(found.values()) == list(map(lists.for_classes(names).classes.get, names))
 
 
 @pytest.mark.parametrize(
@@ -128,9 +132,33 @@ def test_splits_must_share_their_classes(tmp_path):
 
 
 def test_class_names_replace_folder_codes(tmp_path):
-    assert scan_images(paint_images(tmp_path, 2), ["z", "y", "z"]).classes == ["z", "y", "z"]
+    assert scan_images(paint_images(tmp_path, 2), ["z", "y", "x"]).classes == ["z", "y", "x"]
     with pytest.raises(CbmError, match="3 classes, but 2 names"):
         scan_images(tmp_path, ["z", "y"])
+
+
+def test_names_of_the_folders_themselves_go_by_name(tmp_path):
+    paint_images(tmp_path, 2)
+    assert scan_images(tmp_path, ["Red", "Blue", "Green"]).classes == ["Blue", "Green", "Red"]
+    with pytest.raises(CbmError, match="give 'red', 'blue' to another class"):
+        scan_images(tmp_path, ["red", "blue", "lime"])
+
+
+def test_classes_of_one_name_are_told_apart_and_share_its_concepts(tmp_path):
+    classes = scan_images(paint_images(tmp_path, 2), ["crane", "stork", "crane"]).classes
+    assert classes == ["crane (#blue)", "stork", "crane (#red)"]
+    assert list(map(readable_class_name, classes)) == ["crane", "stork", "crane"]
+    lists = ConceptSet(["jib", "bill"], {"crane": ["jib"], "stork": ["bill"]})
+    assert lists.vocabulary(classes).class_concepts == [[0], [1], [0]]
+
+
+def test_classes_of_one_name_train(tmp_path):
+    y = np.arange(60) % 3
+    arrays = {"X_train": np.eye(3)[y] + np.random.default_rng(0).normal(0, 0.01, (60, 3))}
+    import_arrays(tmp_path / "s", arrays | {"y_train": y}, class_names=["crane", "stork", "crane"])
+    data = load_data(tmp_path / "s")
+    predicted = fit(data.train, "probe").predict(np.eye(3))
+    assert predicted.tolist() == ["crane (#0)", "stork", "crane (#2)"]
 
 
 def test_pictures_open_as_a_viewer_shows_them(tmp_path):
