@@ -47,14 +47,16 @@ def fit_at_nec(
     Args:
         nec: the targets.
         protocol: `"search"` looks for a solution at most 5% above each target. `"paper"` takes
-            the first of the paper's 50 solutions that reaches it.
+            the first solution that reaches it on the paper's grid, which goes down to λ = 3e-6 on
+            standardised columns. If none does, it takes the last one, as the paper's authors do.
         min_ratio: the search stops at λ = `min_ratio` × λ_max.
         refit: solve again on the kept weights, without the L1 term.
         per_class: give every class exactly its share of the weights. Implies `refit`.
         callback: called with each head as soon as it is solved.
 
     Returns:
-        The heads by target. A target that was not reached is left out, with a warning.
+        The heads by target. A target that was not reached gets a warning. It is left out, unless
+        the paper's protocol has a sparser head for it, whose `nec` then says what was reached.
 
     Examples:
         >>> import numpy as np
@@ -116,18 +118,17 @@ def heads_at_nec(
         on_paper_grid(problem, counts) if protocol == "paper" else by_search(problem, counts, floor)
     )
 
-    heads = {}
+    heads, short = {}, []
     for target, count, solution in zip(targets, counts, found, strict=True):
         if solution.nonzeros < count:
-            _report_unreached(
-                targets[targets.index(target) :], *_diagnose(problem, solution, protocol)
-            )
-            break
+            short.append(target)
+            if protocol == "search":
+                continue
         if refit or per_class:
             head = refit_head(problem, solution, target, per_class)
         else:
             head = prune_head(problem, solution, target)
-        if head.nec < target:
+        if head.nec < target and target not in short:
             _report_unreached(
                 [target], f"the refit has a use for only {head.nec:.2f}", "Add concepts"
             )
@@ -141,6 +142,8 @@ def heads_at_nec(
                 "Merge duplicate concepts, or lower tol.",
                 NecWarning,
             )
+    if short:
+        _report_unreached(short, *_diagnose(problem, solution, protocol))
     return heads
 
 
@@ -167,6 +170,8 @@ def _diagnose(problem: Problem, last: Solution, protocol: str) -> tuple[str, str
     """Why the densest solution falls short, and what to do."""
     classes, concepts = last.params.weight.shape
     found = f"at the smallest λ, {last.lam:.3g}, the NEC is {last.nonzeros / classes:.2f}"
+    if protocol == "paper":
+        return f"{found}, and that solution is scored instead, as in VLG-CBM's code", "Add examples"
     if problem.badly_scaled:
         return (
             f"{found}, and the columns of X differ in scale",
@@ -180,8 +185,8 @@ def _diagnose(problem: Problem, last: Solution, protocol: str) -> tuple[str, str
     # Under the softmax, one class of each concept can stay at zero.
     if last.nonzeros >= 0.9 * problem.free.sum() * (classes - 1) / classes:
         return f"{found}, which is about all that {concepts} concepts allow", "Add concepts"
-    fix = 'Use protocol="search"' if protocol == "paper" else "Lower min_ratio"
-    return f"{found}, as the classes are separable with those or the rest are redundant", fix
+    cause = f"{found}, as the classes are separable with those or the rest are redundant"
+    return cause, "Lower min_ratio"
 
 
 def fit_below(X: Any, y: Any, nec: int, **options: Any) -> dict[int, Head]:

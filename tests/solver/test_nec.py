@@ -71,14 +71,38 @@ def test_too_few_concepts_is_reported():
         assert list(cbm.fit_at_nec(X[:, :8], Y, (5, 10, 15))) == [5]
 
 
-@pytest.mark.parametrize("protocol", ["search", "paper"])
-def test_separable_data_is_reported(protocol):
+def separable():
     X, y = blobs(signal=0.1)
     X[:, :5] = 3 * np.eye(5)[y] + 0.05 * X[:, :5]
-    with pytest.warns(cbm.NecWarning, match="NEC 30 cannot .* separable"):
-        result = cbm.anec(X, y, X, y, nec=(1, 30), protocol=protocol)
+    return X, y
+
+
+def test_separable_data_is_reported():
+    with pytest.warns(cbm.NecWarning, match="NEC 25, 30 cannot .* separable"):
+        result = cbm.anec(*separable(), *separable(), nec=(1, 25, 30))
     assert list(result.accuracy) == list(result.heads) == [1]
     assert result.average is None
+
+
+def test_the_papers_protocol_scores_its_authors_last_solution_for_a_nec_out_of_reach():
+    X, y = separable()
+    with pytest.warns(cbm.NecWarning, match="NEC 25, 30 cannot .* scored instead"):
+        result = cbm.anec(X, y, X, y, nec=(1, 25, 30), protocol="paper")
+    last = result.heads[30]
+    assert last.lam == pytest.approx(0.1 / 0.99 / 2**15)
+    assert last.nec == last.source_nec == result.heads[25].nec == 1  # the planted concepts
+    assert judge((X - result.mean) / result.std, y, last).kkt <= 0.01
+    assert result.average == pytest.approx(np.mean(list(result.accuracy.values())))
+
+
+def test_the_papers_protocol_goes_on_below_its_50_lambdas():
+    X, y = blobs(signal=1)
+    end = cbm.elastic_net_path(X, y)[-1]
+    target = int(end.nec) + 2
+    head = cbm.fit_at_nec(X, y, target, protocol="paper")[target]
+    assert head.nec == target
+    steps_beyond = np.log(end.lam / head.lam) / np.log(500) * 49
+    assert 0 < round(steps_beyond) == pytest.approx(steps_beyond)
 
 
 @pytest.mark.parametrize("nec", [0, -5, 2.5, (), "5", [5, None]])
