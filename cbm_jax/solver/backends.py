@@ -27,5 +27,8 @@ def uses_accelerator_path() -> bool:
 def rounds_for(data: TrainingSet) -> Rounds:
     if uses_accelerator_path():
         return DeviceRounds(data) if fits(data) else HostRounds(data, XlaPasses(data))
-    native = library.chosen() and data.table.dtype == np.float32 and devices.mesh().size == 1
-    return HostRounds(data, NativePasses(data) if native else XlaPasses(data))
+    if data.table.dtype == np.float32 and devices.mesh().size == 1:
+        if library.chosen():
+            return HostRounds(data, NativePasses(data))
+        library.announce_if_not_built()
+    return HostRounds(data, XlaPasses(data))

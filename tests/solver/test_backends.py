@@ -70,6 +70,10 @@ def test_without_a_compiler_nothing_is_built_and_xla_is_used(monkeypatch, tmp_pa
     monkeypatch.setattr(library, "SOURCE", tmp_path / "kernels.c")
     assert library.chosen() is None
     assert "C compiler" in library.describe()
+    library.announce_if_not_built.cache_clear()
+    for _ in range(2):
+        cbm.elastic_net_path(*blobs(), [0.1])
+    assert capsys.readouterr().err.count("-m cbm_jax.solver.native.build") == 1
 
 
 def test_the_version_names_the_kernels(cbm, monkeypatch):

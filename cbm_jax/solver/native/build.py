@@ -51,4 +51,5 @@ def build(folder: Path = SOURCE.parent) -> list[Path]:
 
 
 if __name__ == "__main__":
-    print(*build(), sep="\n")
+    print(*(libraries := build()), sep="\n")
+    sys.exit(not libraries)

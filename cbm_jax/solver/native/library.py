@@ -2,10 +2,13 @@
 
 import ctypes
 import os
+import shlex
+import sys
 from ctypes import c_double, c_float, c_int64, c_void_p
 from functools import cache
 from typing import NamedTuple
 
+from cbm_jax import progress
 from cbm_jax.errors import CbmError
 from cbm_jax.solver.native.build import SOURCE, instruction_sets, library_name
 
@@ -54,7 +57,22 @@ def describe() -> str:
     """Which kernels the solver uses on a CPU, in a few words."""
     if kernels := chosen():
         return f"native, {_TITLES.get(kernels.name, kernels.name)}"
-    return "XLA" if available() else "XLA (install again with a C compiler for faster ones)"
+    return "XLA" if available() else f"XLA. {_not_built()}"
+
+
+@cache
+def announce_if_not_built() -> None:
+    """Says so once in a process, since pip hides the output of a build that it does not stop."""
+    if not available() and not os.environ.get("CBM_JAX_KERNELS"):
+        progress.say(_not_built())
+
+
+def _not_built() -> str:
+    return (
+        "The solver's C kernels are not built, so it takes 4 to 8 times as long on this CPU, for "
+        "the same results. With a C compiler installed (GCC or Clang), run: "
+        f"{shlex.quote(sys.executable)} -m cbm_jax.solver.native.build"
+    )
 
 
 @cache
