@@ -26,7 +26,9 @@ def saved(request, tmp_path):
 
 
 def test_the_current_formats_have_a_fixture():
-    assert (FIXTURES / f"format-{max(store.FORMAT_VERSION, run_folder.FORMAT_VERSION)}").is_dir()
+    for pattern, module in (("manifest.json", store), ("run.json", run_folder)):
+        kept = {json.loads(file.read_text())["version"] for file in FIXTURES.rglob(pattern)}
+        assert kept >= set(range(1, module.FORMAT_VERSION + 1))
 
 
 def test_the_store_holds_what_was_put_in(saved):
