@@ -79,13 +79,12 @@ def propose(
 
     Replies are kept, so a rerun with other filters asks nothing again.
     """
-    from cbm_jax.precompute.proposals.filters import apply_filters
-    from cbm_jax.precompute.proposals.likeness import open_likeness
+    from cbm_jax.precompute.proposals.filters import apply_filters, open_likeness
     from cbm_jax.report.proposals import proposal_tables
     from cbm_jax.runs import proposals
 
     proposals.require_free(out, overwrite)
-    names = proposals.class_names(classes)
+    names = proposals.class_names(classes, subject)
     requests = proposals.requests_for(names, questions, subject, samples, max_tokens)
     asked = proposals.language_model(model, endpoint, device, timeout, parallel)
     likeness = open_likeness(text_encoder, class_cutoff, concept_cutoff, device)

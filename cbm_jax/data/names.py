@@ -20,7 +20,6 @@ _IN_NUMBERS = r"""
   | (?<!\w) \. (?=\d)           # .5
   | (?<=\d) ['"]                # feet and inches
 """
-_PUNCTUATION = re.compile(_MARKS)
 _CLASS_PUNCTUATION = re.compile(f"({_SIGNS}) | {_MARKS}", re.VERBOSE)
 _CONCEPT_PUNCTUATION = re.compile(f"({_SIGNS} | {_IN_NUMBERS}) | {_MARKS}", re.VERBOSE)
 _TYPOGRAPHY = str.maketrans("–−‐‑’”", "----'\"")
@@ -93,12 +92,6 @@ def concept_key(concept: str) -> str:
     """
     # The article goes first: the A of "A-line skirt" is not one.
     return _fold(_ARTICLE.sub("", concept.casefold()), _CONCEPT_PUNCTUATION)
-
-
-def unsigned_concept_key(concept: str) -> str:
-    """Like `concept_key`, but blind to all punctuation, as older stores' concepts were merged."""
-    bare = _ARTICLE.sub("", concept.casefold())
-    return " ".join(_PUNCTUATION.sub(" ", bare).split()) or bare
 
 
 def class_key(name: str) -> str:

@@ -1,7 +1,7 @@
 """Concept sets: a flat list, or a list for each class."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -72,10 +72,10 @@ class ConceptSet:
         return merged | {name: listed for name, listed in self.as_written.items() if is_apart(name)}
 
 
-def read_concepts(path: Path, key: Callable[[str], str] = concept_key) -> ConceptSet:
-    """Read JSON, YAML, a table or text. Spellings with the same `key` become one concept."""
+def read_concepts(path: Path) -> ConceptSet:
+    """Read JSON, YAML, a table or text. Spellings of one concept become the first."""
     lists = read_lists(path)
-    concepts = Spellings(key)
+    concepts = Spellings(concept_key)
     class_names = Spellings(class_key if lists.from_table else str)
     classes: dict[str, list[str]] = {}
     as_written: dict[str, list[str]] = {}

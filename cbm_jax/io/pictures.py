@@ -1,21 +1,21 @@
 """Decoding one picture."""
 
 import errno
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
 import numpy as np
-import pillow_heif
 from PIL import ExifTags, Image, ImageOps
 
 from cbm_jax.data.limits import MOST_ELONGATED
 from cbm_jax.errors import CbmError
+from cbm_jax.extras import needs_extra
 
 _NOT_THE_DISK = (None, errno.EINVAL)  # the second is a seek to where a damaged header points
-
-pillow_heif.register_heif_opener()
+_HEIF_START = re.compile(rb"....ftyp(hei[cmsx]|hev[cmsx]|mif1|msf1)", re.DOTALL)
 
 
 class UnreadableImageError(CbmError):
@@ -95,7 +95,11 @@ def _opened(file: IO[bytes], name: str) -> Iterator[Image.Image]:
     """Open a picture, and close `file` afterwards. Pillow refuses too many pixels by the header."""
     try:
         with file:
-            stored = Image.open(file)
+            if _HEIF_START.match(file.read(12)):
+                with needs_extra("heif", f"Reading {name}"):
+                    import pi_heif
+                pi_heif.register_heif_opener()
+            stored = Image.open(file)  # which goes back to the start
             if max(stored.size) > MOST_ELONGATED * min(stored.size):
                 raise ValueError(f"one side is over {MOST_ELONGATED} times the other")
             yield stored

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from cbm_jax.data.limits import MOST_TEXT_BYTES, in_bytes
 from cbm_jax.errors import CbmError, some, warn
+from cbm_jax.extras import needs_extra
 from cbm_jax.io.files import read_text, without_fences
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
@@ -13,7 +14,8 @@ LIST_SEPARATOR = "|"
 
 def workbook_rows(path: Path) -> list[list[str]]:
     """The largest visible sheet. A cell that shows an error, such as #DIV/0!, reads as empty."""
-    from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
+    with needs_extra("spreadsheets", f"Reading {path}"):
+        from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
     try:
         if path.stat().st_size > MOST_TEXT_BYTES:

@@ -4,32 +4,40 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from cbm_jax.data.names import readable_class_name
 from cbm_jax.errors import CbmError, some, warn
+from cbm_jax.extras import needs_extra
 from cbm_jax.io import tfds
-from cbm_jax.io.concepts import read_names, readable_class_name
-from cbm_jax.io.files import write_json
-from cbm_jax.io.image_lists import lists_images
+from cbm_jax.io.concepts import read_names
+from cbm_jax.io.download import cache_folder
+from cbm_jax.io.files import sha256, write_json, write_text
+from cbm_jax.io.image_tables import lists_images
 from cbm_jax.io.store.sources import open_images
-from cbm_jax.precompute.proposals.asking import LanguageModel, Request, ask
-from cbm_jax.precompute.proposals.endpoint import Endpoint
+from cbm_jax.precompute.proposals.asking import (
+    DEFAULT_MODEL,
+    QUESTIONS,
+    LanguageModel,
+    LocalModel,
+    Request,
+    ask,
+    conversation,
+)
 from cbm_jax.precompute.proposals.filters import Drop, Proposal, Reason
-from cbm_jax.precompute.proposals.local import DEFAULT_MODEL, LocalModel
-from cbm_jax.precompute.proposals.prompts import QUESTIONS, conversation
 from cbm_jax.precompute.proposals.replies import read_reply
 
 _CODE = re.compile(r"[A-Za-z]?\d+")
 
 
-def class_names(source: Path) -> list[str]:
+def class_names(source: Path, subject: str | None) -> list[str]:
     """The class names in a list or a set of images, spelt as `cbm run` will look for them."""
     has_images = source.is_dir() or str(source).startswith(tfds.PREFIX) or lists_images(source)
     names = open_images(str(source)).classes if has_images else read_names(source)
     if not names:
         raise CbmError(f"{source} names no class. Write one name a line.")
-    if all(map(_CODE.fullmatch, names)):
-        warn(
+    if all(map(_CODE.fullmatch, names)) and not subject:
+        raise CbmError(
             f"The classes of {source} look like codes ({some(names, 3)}), which tell a language "
-            "model little. A file of their names would serve better."
+            "model nothing. Give a file of their names, or say what they are with --subject."
         )
     return list(dict.fromkeys(names))
 
@@ -41,6 +49,8 @@ def language_model(
         return LocalModel(name or DEFAULT_MODEL, device, parallel)
     if not name:
         raise CbmError("--endpoint needs --model: the name that the server has for it.")
+    with needs_extra("endpoint", "--endpoint"):
+        from cbm_jax.precompute.proposals.endpoint import Endpoint
     return Endpoint(endpoint, name, timeout, parallel)
 
 
@@ -84,6 +94,11 @@ def require_free(out: Path, overwrite: bool) -> None:
         raise CbmError(f"--out takes a file that ends in .json, which {out} is not.")
     if out.exists() and not overwrite:
         raise CbmError(f"{out} exists. Name another --out, or give --overwrite.")
+    if out.exists() and not _receipt(out).exists():
+        raise CbmError(
+            f"{out} was edited, or was not proposed on this machine, so it is not replaced. Name "
+            "another --out, or remove it."
+        )
 
 
 def save(lists: Mapping[str, Sequence[str]], out: Path, overwrite: bool) -> None:
@@ -92,5 +107,11 @@ def save(lists: Mapping[str, Sequence[str]], out: Path, overwrite: bool) -> None
         raise CbmError(f"No concept is left, so {out} was not written. To get some, {fix}.")
     require_free(out, overwrite)  # the asking may have taken hours
     write_json(out, lists)
+    write_text(_receipt(out), "")
     if bare := [name for name, listed in lists.items() if not listed]:
         warn(f"{out} has no concept for {some(bare)}, which `cbm run` needs. Add some, or {fix}.")
+
+
+def _receipt(file: Path) -> Path:
+    """An empty file in the cache, which says that this command wrote just that content."""
+    return cache_folder() / "proposed" / sha256(file)

@@ -2,10 +2,11 @@
 
 import json
 import shutil
+import sys
 
 import numpy as np
 import pytest
-from helpers import write_workbook
+from helpers import ROOT, write_workbook
 from PIL import Image
 
 from cbm_jax import CbmError, CbmWarning
@@ -219,10 +220,21 @@ def test_copies_across_splits_and_classes_are_reported(data, tmp_path):
 
 def test_heic_is_read_whatever_its_name(data):
     for name in ("fern/a.HEIC", "fern/b.jpg", "moss/a.heif", "moss/b.heic"):
-        Image.new("RGB", (64, 48), (200, 30, 90)).save(data.place(name), "HEIF")
+        shutil.copy(ROOT / "tests/io/crimson.heic", data.place(name))
     images = data.open()
     pixels = [images.open(row).getpixel((5, 5)) for row in range(4)]
     np.testing.assert_allclose(pixels, [(200, 30, 90)] * 4, atol=4)
+
+
+def test_a_missing_extra_gives_its_install_command(data, tmp_path, monkeypatch):
+    data.photos(*(f"{name}/{i}.jpg" for name in PLANTS for i in range(200)))
+    shutil.copy(ROOT / "tests/io/crimson.heic", data.place("fern/1.heic"))
+    for package in ("pi_heif", "python_calamine"):
+        monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(CbmError, match=r'1\.heic needs pi_heif.*pip install "\.\[heif\]"'):
+        store_images(data.open(), tmp_path / "store")
+    with pytest.raises(CbmError, match=r"\[spreadsheets\]"):
+        open_images(str(write_workbook(data.place("a.xlsx"), [])))
 
 
 def test_twelve_bit_pictures_get_a_warning_and_a_setting(data, tmp_path):

@@ -13,10 +13,15 @@ from PIL import Image
 
 from cbm_jax.io.concepts import read_concepts
 from cbm_jax.io.images import scan_images
-from cbm_jax.precompute.proposals import endpoint, filters, likeness
+from cbm_jax.precompute.proposals import endpoint, filters
 from cbm_jax.precompute.proposals.asking import TEMPERATURE, Request
-from cbm_jax.precompute.proposals.filters import Proposal, Reason, apply_filters
-from cbm_jax.precompute.proposals.likeness import Likeness, open_likeness
+from cbm_jax.precompute.proposals.filters import (
+    Likeness,
+    Proposal,
+    Reason,
+    apply_filters,
+    open_likeness,
+)
 from cbm_jax.precompute.proposals.replies import Reply, read_reply
 
 KEY = "made-up-key-0123456789"
@@ -173,7 +178,7 @@ def test_what_is_left_is_apart_and_stands_for_all_that_went(monkeypatch):
 
 def test_the_papers_similarity_blends_two_cosines(monkeypatch):
     pairs = {"sentence": [[2, 0], [3, 4]], "open_cli": [[0, 0, 5], [0, 12, 5]]}
-    monkeypatch.setattr(likeness, "_open", lambda name, _: lambda _: np.array(pairs[name[:8]]))
+    monkeypatch.setattr(filters, "_open", lambda name, _: lambda _: np.array(pairs[name[:8]]))
     embed, *cutoffs = open_likeness("paper", None, 0.7, None)
     a, b = embed(["a", "b"])
     assert a @ b == pytest.approx(0.25 * 3 / 5 + 0.75 * 5 / 13)
@@ -229,6 +234,28 @@ def test_nothing_is_asked_twice(propose, server, folder):
         server.seen.clear()
         propose("--overwrite", *options)
         assert (len(server.seen), written(folder)) == (requests, PLAIN)
+
+
+@pytest.mark.parametrize("reply", [completion(" "), completion("- ant", "content_filter")])
+def test_an_empty_or_filtered_reply_is_asked_again(propose, server, folder, reply):
+    server.script.append(reply)
+    assert "No list in 1 of 2" in propose().err
+    propose("--overwrite")
+    assert (len(server.seen), written(folder)) == (3, PLAIN)
+
+
+def test_a_key_does_not_leave_the_machine_unencrypted(propose, server, monkeypatch):
+    monkeypatch.setenv(endpoint.KEY_VARIABLE, KEY)
+    monkeypatch.setattr(endpoint, "_is_loopback", lambda host: False)
+    assert "unencrypted" in propose(status=2).err
+    assert not server.seen
+
+
+def test_codes_are_asked_about_only_with_a_subject(propose, server, folder):
+    (folder / "classes.txt").write_text("A380\nB747\n")
+    assert "--subject" in propose(status=2).err
+    propose("--subject", "airliners")
+    assert len(server.seen) == 2
 
 
 def test_a_damaged_reply_is_asked_again(propose, server, folder):
@@ -306,6 +333,7 @@ def test_the_key_is_sent_but_never_kept_or_printed(propose, server, folder, monk
 def test_a_file_is_replaced_only_when_asked(propose, server, folder):
     (folder / "c.json").write_text("mine")
     assert "--overwrite" in propose(status=2).err
+    assert "not replaced" in propose("--overwrite", status=2).err
     assert ((folder / "c.json").read_text(), server.seen) == ("mine", [])
 
 
@@ -335,7 +363,7 @@ def test_odd_class_lists(propose, folder):
     (folder / "classes.txt").write_text("\n")
     assert "names no class" in propose(status=2).err
     (folder / "classes.txt").write_text("n01\nn02\nn01\n")
-    assert "look like codes" in propose().err
+    propose("--subject", "pumps")
     assert list(written(folder)) == ["n01", "n02"]
 
 
@@ -365,14 +393,14 @@ def test_local_models_run_once(cbm, tiny, folder, monkeypatch):
     command = ["concepts", "propose", "classes.txt", *models, *limits, "--out"]
     cbm(*command, "c.json")
     assert all(written(folder).values())
-    monkeypatch.delattr("cbm_jax.precompute.proposals.chat.ChatModel")
+    monkeypatch.delattr("cbm_jax.precompute.proposals.torch_models.ChatModel")
     cbm(*command, "again.json")
     assert (folder / "again.json").read_text() == (folder / "c.json").read_text()
 
 
 @needs_torch
 def test_a_reply_does_not_depend_on_its_batch(tiny):
-    from cbm_jax.precompute.proposals.chat import ChatModel
+    from cbm_jax.precompute.proposals.torch_models import ChatModel
 
     model = ChatModel(str(tiny / "chat"), "cpu")
     requests = [Request([{"role": "user", "content": "ab " * n}], 0, 16) for n in range(1, 9)]
@@ -385,7 +413,7 @@ def test_a_reply_does_not_depend_on_its_batch(tiny):
 def test_tokens_are_drawn_from_the_tempered_nucleus():
     import torch
 
-    from cbm_jax.precompute.proposals.chat import Sampler
+    from cbm_jax.precompute.proposals.torch_models import Sampler
 
     scores = TEMPERATURE * torch.tensor([0.6, 0.35, 0.05]).log().expand(4000, 3)
     drawn = Sampler(range(4000))(None, scores).argmax(dim=1)

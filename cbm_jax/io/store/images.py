@@ -101,7 +101,9 @@ def _warn_of_copies(images: Images, digests: list[str]) -> None:
 def _check_depth(images: Images) -> None:
     """Pictures that use few of their 16 bits would be nearly black. A sample is enough to tell."""
     brightest = []
-    for row in np.unique(np.linspace(0, len(images.ids) - 1, _SAMPLED_FOR_DEPTH).astype(int)):
+    evenly = np.linspace(0, len(images.ids) - 1, _SAMPLED_FOR_DEPTH).astype(int)
+    by_suffix = {name.rpartition(".")[2]: row for row, name in enumerate(images.ids) if "." in name}
+    for row in sorted({*evenly.tolist(), *list(by_suffix.values())[:_SAMPLED_FOR_DEPTH]}):
         with suppress(UnreadableImageError):  # the stage that needs the picture names it
             if (value := brightest_deep_pixel(*images.file(row))) is not None:
                 brightest.append(value)

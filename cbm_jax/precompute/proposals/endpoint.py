@@ -13,7 +13,7 @@ from typing import Any
 import httpx
 import tenacity
 
-from cbm_jax.errors import CbmError, warn
+from cbm_jax.errors import CbmError
 from cbm_jax.precompute.proposals.asking import TEMPERATURE, Answered, Request
 from cbm_jax.precompute.proposals.replies import Reply
 from cbm_jax.progress import say
@@ -37,6 +37,8 @@ class _TransientError(Exception):
 class Endpoint:
     """A chat model behind a URL. No redirect is followed, so the key goes only to that address."""
 
+    is_seeded = False
+
     def __init__(self, url: str, name: str, timeout: float, parallel: int) -> None:
         self.name, self._timeout, self._parallel = name, timeout, parallel
         self._url = _completions_url(url)
@@ -46,7 +48,10 @@ class Endpoint:
         if not re.fullmatch("[!-~]*", self._key):
             raise CbmError(f"{KEY_VARIABLE} holds a space or an odd character. Set it to the key.")
         if self._key and self._url.scheme == "http" and not _is_loopback(self._url.host):
-            warn(f"The key goes to {self._url.host} unencrypted. Use https if the server has it.")
+            raise CbmError(
+                f"The key in {KEY_VARIABLE} would go to {self._url.host} unencrypted. Give an "
+                "https address or a tunnel on localhost as --endpoint, or unset the key."
+            )
         self._refused: set[str] = set()
 
     def replies(self, requests: Sequence[Request]) -> Iterator[Answered]:
@@ -147,6 +152,8 @@ class Endpoint:
                 raise _TransientError(cause) from None
             fix = "Check --endpoint, which usually ends in /v1"
             raise CbmError(f"{self._shown} {cause}. {fix}.") from None
+        if choice.get("finish_reason") == "content_filter":
+            return Reply("")
         if len(self._key) > _PLACEHOLDER_LENGTH:
             text = self._without_key(text)
         return Reply(text, choice.get("finish_reason") == "length")

@@ -1,9 +1,10 @@
-"""A chat model run through transformers."""
+"""The chat model and the sentence encoder, run through transformers."""
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, TopPLogitsWarper
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, TopPLogitsWarper
 
 from cbm_jax.errors import CbmError
 from cbm_jax.precompute.loading import from_transformers, loading, pick_device, quiet_transformers
@@ -11,6 +12,7 @@ from cbm_jax.precompute.proposals.asking import TEMPERATURE, Request
 from cbm_jax.precompute.proposals.replies import Reply
 
 _TOP_P = 0.9
+_TEXTS_AT_ONCE = 256
 
 
 class Sampler:
@@ -82,3 +84,27 @@ class ChatModel:
     def _reply(self, tokens: list[int]) -> Reply:
         end = next((i for i, token in enumerate(tokens) if token in self._ends), None)
         return Reply(self._tokenizer.decode(tokens[:end], skip_special_tokens=True), end is None)
+
+
+class SentenceEncoder:
+    """A sentence-transformers model."""
+
+    def __init__(self, name: str, device: str | None) -> None:
+        self._device = pick_device(device)
+        way_out = "give a folder or none as --text-encoder"
+        with loading(f"the text encoder {name}", way_out, in_presets=False):
+            self._model, _ = from_transformers(AutoModel, name, unused=("pooler.",))
+            self._tokenizer = AutoTokenizer.from_pretrained(name)
+        self._model.eval().to(self._device)
+
+    def texts(self, texts: Sequence[str]) -> np.ndarray:
+        """The mean of each text's tokens."""
+        starts = range(0, len(texts), _TEXTS_AT_ONCE)
+        return np.concatenate([self._batch(texts[at : at + _TEXTS_AT_ONCE]) for at in starts])
+
+    @torch.inference_mode()
+    def _batch(self, texts: Sequence[str]) -> np.ndarray:
+        inputs = self._tokenizer(list(texts), padding=True, truncation=True, return_tensors="pt")
+        tokens = self._model(**inputs.to(self._device)).last_hidden_state
+        real = inputs["attention_mask"].unsqueeze(-1)
+        return ((tokens * real).sum(1) / real.sum(1)).cpu().numpy()
