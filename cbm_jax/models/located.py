@@ -25,15 +25,16 @@ from cbm_jax.nn.located import LocatedConceptLayer, peaks
 _ELEMENTS_AT_ONCE = 2**22
 _LEAST_SHARPNESS = 2.0  # a peak must hold twice the attention that a uniform map has there
 
+UNPLACED = (None, "no concept of its part is seen", "its map is spread over the picture")
+"""Why a concept has no place in an image. The first stands for one that has a place."""
+
 
 class _View(NamedTuple):
-    """What the layer makes of some images. All but the logits are by part."""
+    """What the layer makes of some images, for each part."""
 
-    logits: Any
     maps: Any
     points: Any
-    is_sharp: Any
-    is_seen: Any
+    unplaced: Any  # a position in `UNPLACED`
 
 
 class LocatedModel(ConceptModel):
@@ -66,6 +67,15 @@ class LocatedModel(ConceptModel):
         require_memory(size, f"The maps of {len(rows):,} images", "Locate fewer at a time.")
         found = [_by_concept(view, self.parts, np) for view in _batches(_view, layer, tokens, rows)]
         return Locations(*map(np.concatenate, zip(*found, strict=True)))
+
+    def places(self, features: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The points of `locate`, and for each why it is not placed, as a position in `UNPLACED`.
+
+        No map is kept, so it takes any number of images.
+        """
+        views = _batches(_view, self._arrays.layer, *self._tokens(features))
+        points, unplaced = zip(*((view.points, view.unplaced) for view in views), strict=True)
+        return np.concatenate(points)[:, self.parts], np.concatenate(unplaced)[:, self.parts]
 
     def explain(
         self,
@@ -154,21 +164,18 @@ def _view(layer: LocatedConceptLayer, tokens: Any) -> _View:
         logits, log_maps = layer.attend(tokens)
         points, sharpness = peaks(maps := jnp.exp(log_maps))
     is_seen = jnp.zeros(sharpness.shape, bool).at[..., layer.parts.get_value()].max(logits > 0)
-    return _View(logits, maps, points, sharpness >= _LEAST_SHARPNESS, is_seen)
+    unplaced = jnp.select([~is_seen, sharpness < _LEAST_SHARPNESS], [1, 2])
+    return _View(maps, points, unplaced)
 
 
 def _by_concept(view: _View, parts: Any, xp: Any) -> Locations:
     points, maps = xp.take(view.points, parts, axis=-2), xp.take(view.maps, parts, axis=-3)
-    return Locations(points, maps, xp.take(view.is_sharp & view.is_seen, parts, axis=-1))
+    return Locations(points, maps, xp.take(view.unplaced == 0, parts, axis=-1))
 
 
 def _placed(reason: Reason, view: _View, part_of: dict[str, int]) -> LocatedReason:
-    part, unplaced = part_of[reason.concept], None
-    if not view.is_seen[part]:
-        unplaced = "no concept of its part is seen"
-    elif not view.is_sharp[part]:
-        unplaced = "its map is spread over the picture"
-    x, y = view.points[part].tolist()
+    part = part_of[reason.concept]
+    (x, y), unplaced = view.points[part].tolist(), UNPLACED[view.unplaced[part]]
     return LocatedReason(
         **vars(reason),
         point=None if unplaced else (x, y),
