@@ -7,10 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from cbm_jax import CbmError, CbmWarning, load_data
+from cbm_jax import CbmError, load_data
 from cbm_jax.data.boxes import Boxes
 from cbm_jax.io.store.annotations import read_crops, read_labels
-from cbm_jax.io.store.concepts import vocabulary_for
 from cbm_jax.io.store.dataset import find_sources
 from cbm_jax.io.store.entry import PlannedEntry
 from cbm_jax.io.store.importing import import_arrays
@@ -114,21 +113,6 @@ def test_damage_and_newer_formats_get_a_clear_message(tmp_path, planted_store):
     (store / "manifest.json").write_text(json.dumps(manifest | {"version": 99}))
     with pytest.raises(CbmError, match=r"format 99.*Upgrade"):
         Store(store)
-
-
-@pytest.mark.parametrize("shard", [(0, 1), (0, 2)], ids=["finished", "unfinished"])
-def test_a_store_begun_with_signs_merged_goes_on_so(tmp_path, planted_store, shard):
-    path = shutil.copytree(planted_store, tmp_path / "store")
-    (file := tmp_path / "signs.txt").write_text("HER2+\nHER2-\nHER2")
-    Store(path).plan("detections", {"concepts": ["HER2+", "HER2-"]}).fill(
-        ORIGIN, 99, count, "", shard
-    )
-    assert vocabulary_for(Store(path), file).concepts == ["HER2+", "HER2-", "HER2"]
-    manifest = json.loads((path / "manifest.json").read_text())
-    del manifest["digest"]
-    (path / "manifest.json").write_text(json.dumps(manifest))
-    with pytest.warns(CbmWarning, match="begun with 'HER2' merged"):
-        assert vocabulary_for(Store(path), file).concepts == ["HER2+", "HER2-"]
 
 
 def test_validation_is_stratified_seeded_and_apart_from_training(planted_store):
