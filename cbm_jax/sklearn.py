@@ -26,17 +26,14 @@ __all__ = ["SparseClassifier", "SparseClassifierCV"]
 class _HeadClassifier(ClassifierMixin, BaseEstimator):
     """What the estimators share. They differ in how they choose the head."""
 
-    def _validated(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The centred columns, their means, and the labels."""
+    def _validated(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
         X, y = validate_data(self, X, y, dtype=[np.float64, np.float32])
         check_classification_targets(y)
-        mean = X.mean(axis=0, dtype=np.float64)
         self.classes_ = np.unique(y)
-        return X - mean.astype(X.dtype), mean, y
+        return X, y
 
-    def _adopt(self, head: Head, mean: np.ndarray) -> Self:
-        self.coef_ = head.weight.astype(np.float64)
-        self.intercept_ = head.bias - self.coef_ @ mean
+    def _adopt(self, head: Head) -> Self:
+        self.coef_, self.intercept_ = head.weight.astype(float), head.bias.astype(float)
         self.nec_, self.lam_ = head.nec, head.lam
         self.kkt_, self.converged_ = head.kkt, head.converged
         self.n_iter_ = max(head.steps, 1)
@@ -75,7 +72,7 @@ class SparseClassifier(_HeadClassifier):
         coef_: classes × features, for two classes too.
         intercept_: one for each class.
         classes_: the labels, sorted.
-        nec_, lam_, kkt_, converged_, n_iter_: as on a `cbm_jax.Head`, for the centred columns.
+        nec_, lam_, kkt_, converged_, n_iter_: as on a `cbm_jax.Head`.
     """
 
     def __init__(
@@ -108,8 +105,7 @@ class SparseClassifier(_HeadClassifier):
         self.grouped = grouped
 
     def fit(self, X: Any, y: Any) -> Self:
-        centred, mean, y = self._validated(X, y)
-        return self._adopt(self._solve(centred, y), mean)
+        return self._adopt(self._solve(*self._validated(X, y)))
 
     def _solve(self, X: np.ndarray, y: np.ndarray) -> Head:
         options = self._shared_options()
@@ -137,7 +133,7 @@ class SparseClassifierCV(_HeadClassifier):
         random_state: the seed for dealing rows into folds.
 
     Attributes:
-        cv_results_: the `cbm_jax.CrossValidation`, for the centred columns.
+        cv_results_: the `cbm_jax.CrossValidation`.
         l1_ratio_: the one that was chosen. The other attributes are those of `SparseClassifier`.
     """
 
@@ -174,15 +170,12 @@ class SparseClassifierCV(_HeadClassifier):
         """Rows with the same name in `groups`, such as a patient's, stay within one fold."""
         if self.rule not in ("best", "one_se"):
             raise CbmError(f'rule must be "best" or "one_se", but is {self.rule!r}.')
-        centred, mean, y = self._validated(X, y)
+        X, y = self._validated(X, y)
         folds = self.cv
         if not isinstance(folds, numbers.Integral):
-            folds, groups = (
-                _fold_of_rows(check_cv(folds, y, classifier=True), centred, y, groups),
-                None,
-            )
+            folds, groups = _fold_of_rows(check_cv(folds, y, classifier=True), X, y, groups), None
         self.cv_results_ = cv_path(
-            centred,
+            X,
             y,
             self.lambdas,
             folds=folds,
@@ -193,7 +186,7 @@ class SparseClassifierCV(_HeadClassifier):
         )
         head = getattr(self.cv_results_, self.rule)
         self.l1_ratio_ = head.l1_ratio
-        return self._adopt(head, mean)
+        return self._adopt(head)
 
 
 def _fold_of_rows(splitter: Any, X: np.ndarray, y: np.ndarray, groups: Any) -> np.ndarray:

@@ -15,9 +15,13 @@ from cbm_jax.errors import CbmError
 
 _BATCH_ELEMENTS = 2**20
 _ACCELERATOR_BATCH_ELEMENTS = 2**26
+_ROUNDING_ONLY = 4 * np.finfo(float).eps  # a deviation below this share of the mean is no signal
+_LEAST_LEVELS = 16  # rounding must leave at least this many values to a column's deviation
 
 
 class Moments(NamedTuple):
+    """Each column's mean and deviation, with as many digits as the columns have."""
+
     mean: np.ndarray
     std: np.ndarray  # exactly zero for a constant column
 
@@ -64,12 +68,15 @@ class Table:
     """Chosen `rows` of `source`, often a memory map, seen through JAX functions of rows.
 
     The concept logits of a million images are a `Table` of their features and never an array.
+    Rows are rounded to `dtype` before the functions see them. So that an offset costs float64 or
+    integer columns no digits, standardising that comes first is done before that, in float64.
     """
 
     source: Any  # a NumPy array or memory map, or a JAX array, which stays on its device
     rows: np.ndarray
     name: str = "X"
     steps: tuple[Partial, ...] = ()
+    before_rounding: Partial | None = None  # from `Moments.standardizer`
 
     @classmethod
     def of(cls, matrix: Any, name: str = "X") -> "Table":
@@ -114,6 +121,11 @@ class Table:
         return np.dtype(jax.dtypes.canonicalize_dtype(wanted))
 
     @property
+    def is_rounded(self) -> bool:
+        """Whether the source has digits that `dtype` lacks, and is rounded just as it is."""
+        return self.before_rounding is None and not np.can_cast(self.source.dtype, self.dtype)
+
+    @property
     def mapped(self) -> bool:
         """Whether the whole matrix exists only on disk, or not at all."""
         return isinstance(self.source, np.memmap) or self.width > self.source.shape[1]
@@ -131,14 +143,23 @@ class Table:
         return replace(self, rows=self.rows[which])
 
     def then(self, step: Partial) -> "Table":
+        is_first = not (self.steps or self.before_rounding or self.on_device)
+        if is_first and step.func is _standardize:
+            precisions = {self.dtype, step.args[0].dtype}
+            if self.is_rounded or len(precisions) > 1:
+                return replace(self, before_rounding=step)
         return replace(self, steps=(*self.steps, step))
 
-    def read(self, start: int, stop: int, size: int) -> np.ndarray:
-        """Rows before any step, filled up to `size` with zeros. A view, where that is possible."""
+    def _unrounded(self, start: int, stop: int) -> np.ndarray:
         rows = self.rows[start:stop]
         consecutive = len(rows) and (np.diff(rows) == 1).all()
         source = np.asarray(self.source) if self.on_device else self.source  # JAX keeps that copy
         raw = np.asarray(source[rows[0] : rows[-1] + 1] if consecutive else source[rows])
+        return self.before_rounding(np.asarray(raw, float)) if self.before_rounding else raw
+
+    def read(self, start: int, stop: int, size: int) -> np.ndarray:
+        """Rows before any step, filled up to `size` with zeros. A view, where that is possible."""
+        raw = self._unrounded(start, stop)
         if raw.dtype not in (np.float16, jnp.bfloat16):  # those are widened on the device
             with np.errstate(over="ignore"):
                 raw = raw.astype(self.dtype, copy=False)
@@ -151,8 +172,13 @@ class Table:
         rows, beyond = self.rows[start:stop], len(self.source)
         return _take_rows(self.source, np.pad(rows, (0, size - len(rows)), constant_values=beyond))
 
-    def batches(self, rows: range | None = None) -> Iterator[tuple[slice, np.ndarray]]:
-        """Where each batch of `rows` lies in the table, and its values."""
+    def batches(
+        self, rows: range | None = None, *, in_float64: bool = False
+    ) -> Iterator[tuple[slice, np.ndarray]]:
+        """Where each batch of `rows` lies in the table, and its values.
+
+        `in_float64`, those of a table without steps are never rounded.
+        """
         rows = range(len(self)) if rows is None else rows
         size = max(1, _BATCH_ELEMENTS // max(self.width, self.source.shape[1]))
         size = min(size, 1 << len(rows).bit_length())  # few shapes, so few compilations
@@ -161,14 +187,15 @@ class Table:
             if self.steps or self.on_device:
                 values = np.asarray(_apply_steps(self.steps, self.read_for_jax(start, stop, size)))
             else:
-                values = self.read(start, stop, 0).astype(self.dtype, copy=False)
-            yield slice(start, stop), values[: stop - start]
+                values = self._unrounded(start, stop) if in_float64 else self.read(start, stop, 0)
+            values = np.asarray(values[: stop - start], float if in_float64 else self.dtype)
+            yield slice(start, stop), values
 
     def to_array(self) -> np.ndarray:
         return np.concatenate([values for _, values in self.batches()])
 
     def require_finite(self, rows: range | None = None) -> None:
-        raw = replace(self, steps=())
+        raw = replace(self, steps=(), before_rounding=None)
         for at, values in raw.batches(rows):
             if not np.isfinite(values).all():
                 row, column = np.argwhere(~np.isfinite(values))[0]
@@ -183,24 +210,43 @@ class Table:
     @cached_property
     def moments(self) -> Moments:
         """Each column's mean and deviation. Raises at a NaN or an infinity, saying where."""
+        if self.is_rounded and self.steps:
+            replace(self, steps=()).require_roundable()
+        unrounded = self.is_rounded and not self.steps
         # Sums are taken about the first row: exact for a constant column, and stable for all.
         local_rows = devices.host_share(len(self))
-        origin = devices.gather_hosts(next(self.batches(local_rows or None))[1][0])[0]
-        on_host = devices.on_cpu() and not self.on_device
+        _, first_rows = next(self.batches(local_rows or None, in_float64=unrounded))
+        origin = devices.gather_hosts(first_rows[0])[0]
+        on_host = unrounded or (devices.on_cpu() and not self.on_device)
         with np.errstate(all="ignore"):
             sums = (self._sums_by_numpy if on_host else self._sums_by_jax)(local_rows, origin)
             first, second = devices.gather_hosts(sums).sum(axis=0) / len(self)
-        if not (fits := second < np.finfo(self.dtype).max).all():
+        largest = np.finfo(self.dtype).max
+        if not (fits := (second < largest) & (abs(origin) <= largest)).all():
             self.require_finite()
             column = np.flatnonzero(~fits)[0]
             raise CbmError(f"Column {column} of {self.name} overflows {self.dtype}. Rescale it.")
-        std = np.sqrt(np.maximum(second - first**2, 0))
-        return Moments((origin + first).astype(self.dtype), std.astype(self.dtype))
+        mean, std = origin + first, np.sqrt(np.maximum(second - first**2, 0))
+        std[std < _ROUNDING_ONLY * abs(mean)] = 0
+        return Moments(mean.astype(origin.dtype), std.astype(origin.dtype))
+
+    def require_roundable(self) -> None:
+        """Refuse a column whose values are too close together for `dtype` to tell them apart."""
+        if not self.is_rounded:
+            return
+        mean, std = self.moments
+        spacing = np.maximum(np.finfo(self.dtype).eps * abs(mean), np.finfo(self.dtype).tiny)
+        if len(lost := np.flatnonzero((std > 0) & (std < _LEAST_LEVELS * spacing))):
+            column = lost[0]
+            raise CbmError(
+                f"Column {column} of {self.name} varies by {std[column]:.3g} about "
+                f"{mean[column]:.3g}, which is lost in a model's {self.dtype}. Standardise it."
+            )
 
     def _sums_by_numpy(self, rows: range, origin: np.ndarray) -> np.ndarray:
         """Each column's sum and sum of squares about `origin`, in float64."""
         sums = np.zeros((2, self.width))
-        for _, values in self.batches(rows):
+        for _, values in self.batches(rows, in_float64=self.is_rounded):
             offsets = np.subtract(values, origin, dtype=np.float64)
             sums += offsets.sum(axis=0), np.einsum("nk,nk->k", offsets, offsets)
         return sums

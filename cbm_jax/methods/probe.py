@@ -31,7 +31,9 @@ def fit(trials: Sequence[Trial], vmap: bool | None = None) -> list[Bottleneck]:
 
 def _probe(trial: Trial) -> Bottleneck:
     features, columns = trial.train.table(), trial.train.origins["features"].columns
-    head, (mean, std) = best_probe(trial, features, trial.val.table()), features.moments
+    features.require_roundable()
+    head = best_probe(trial, features, trial.val.table())
+    mean, std = (moment.astype(head.weight.dtype) for moment in features.moments)
     weight = np.divide(head.weight, std, out=np.zeros_like(head.weight), where=std > 0)
     return Bottleneck(
         ConceptLayer.from_arrays(scale=np.ones(features.width, np.float32)),

@@ -91,7 +91,7 @@ def anec(
 def accuracies(heads: Mapping[int, Head], table: Table, y: np.ndarray) -> dict[int, float]:
     """The accuracy of each head, from one pass over the rows."""
     right = np.zeros(len(heads), np.int64)
-    for at, rows in table.batches(devices.host_share(len(table))):
+    for at, rows in table.batches(devices.host_share(len(table)), in_float64=table.is_rounded):
         for i, head in enumerate(heads.values()):
             right[i] += (head.predict(rows) == y[at]).sum()
     totals = devices.gather_hosts(right).sum(axis=0) if heads else right

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import jax
 import numpy as np
 
 from cbm_jax import devices
@@ -11,11 +12,14 @@ from cbm_jax.errors import CbmError
 from cbm_jax.solver.folds import assign_folds, group_of_rows
 from cbm_jax.solver.head import Head
 from cbm_jax.solver.inputs import Options, checked_lambdas, require_positive, training_set
-from cbm_jax.solver.path import descend, paper_lambdas
+from cbm_jax.solver.path import descend, least_lambda, paper_lambdas
 from cbm_jax.solver.problem import Problem
 from cbm_jax.solver.solution import Solution
 
 Measure = Literal["log_loss", "error"]
+
+_STRETCH = 8  # how many λ a path is lengthened by at a time, and judged on
+_CLEAR_FALL, _CLEAR_RISE = 1e-3, 0.02  # of the held-out loss, as shares of that of no concepts
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -68,7 +72,9 @@ def cv_path(
     Arguments that are not described here, `options` too, are those of `elastic_net_path`.
 
     Args:
-        l1_ratio: one value, or several to choose among. By default each has 50 λ of its own.
+        lambdas: by default the 50 of `elastic_net_path`, and more at the same ratio for as long as
+            the held-out loss falls.
+        l1_ratio: one value, or several to choose among. By default each has λ of its own.
         folds: how many, each with the same share of every class; or a fold's name for each row.
         groups: a name for each row, such as its patient's. A group stays within one fold.
         measure: `"log_loss"`, the cross-entropy, or `"error"`, the share of wrong answers. With
@@ -101,10 +107,14 @@ def cv_path(
     problem = Problem(data.take(order), settings)
     grid = np.array([given or paper_lambdas(problem.at_l1_ratio(ratio)) for ratio in ratios])
     held_out = [fold[order] == index for index in range(fold.max() + 1)]
-    curves = np.array([_fold_curves(problem, rows, ratios, grid, measure) for rows in held_out])
-
     sizes = [problem.data.row_weights()[rows].sum() for rows in held_out]
+    paths = [_FoldPaths(problem, rows, ratios, measure) for rows in held_out]
+    curves = np.array([path.scores(grid) for path in paths])
     mean, nec = np.average(curves, axis=0, weights=sizes)
+    while given is None and (further := _further_lambdas(problem, grid, mean)).size:
+        curves = np.concatenate([curves, [path.scores(further) for path in paths]], axis=-1)
+        grid, (mean, nec) = np.hstack([grid, further]), np.average(curves, axis=0, weights=sizes)
+
     variance = np.average(np.square(curves[:, 0] - mean), axis=0, weights=sizes)
     standard_error = np.sqrt(variance / (len(held_out) - 1))
 
@@ -128,20 +138,43 @@ def cv_path(
     )
 
 
-def _fold_curves(
-    problem: Problem, held_out: np.ndarray, ratios: list[float], grid: np.ndarray, measure: Measure
-) -> np.ndarray:
-    """The measure and the NEC, each shaped like `grid`, of the paths on the other rows."""
-    rest = problem.reweighted(~held_out)
-    score = (_log_loss if measure == "log_loss" else _error)(problem, held_out)
-    curves = np.empty((2, *grid.shape))
-    for row, ratio in enumerate(ratios):
-        at_ratio = rest.at_l1_ratio(ratio)
-        for solution in descend(at_ratio, np.unique(grid[row])[::-1].tolist()):
-            at_ratio.warn_unless_converged(solution)
-            curves[0, row, grid[row] == solution.lam] = score(solution)
-            curves[1, row, grid[row] == solution.lam] = solution.nonzeros / len(problem.classes)
-    return curves
+def _further_lambdas(problem: Problem, grid: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """The next columns of `grid`, or none if the path has passed its minimum.
+
+    Under uneven penalty factors or scales, the loss can lie flat before most concepts have had
+    their turn. So a path that has not come to their λ goes on, unless its loss is clearly rising.
+    """
+    lowest, entries = mean.min(axis=0), problem.entry_lambdas()
+    rise = (lowest[-_STRETCH:].min() - lowest[:-_STRETCH].min()) / lowest[0]
+    is_early = grid[0, -1] > np.median(entries[entries > 0]) / 2
+    further = grid[:, -1:] * (grid[:, 1:2] / grid[:, :1]) ** np.arange(1, _STRETCH + 1)
+    goes_on = rise < (_CLEAR_RISE if is_early else -_CLEAR_FALL)
+    return further[:, goes_on & (further[0] >= least_lambda(problem))]
+
+
+class _FoldPaths:
+    """One fold's path at each l1_ratio, fitted on the other rows. Each can be taken further."""
+
+    def __init__(
+        self, problem: Problem, held_out: np.ndarray, ratios: list[float], measure: Measure
+    ) -> None:
+        self._problem, self._held_out = problem, held_out
+        self._scorer = _log_loss if measure == "log_loss" else _error
+        self._ends: list[tuple[float, Solution | None]] = [(ratio, None) for ratio in ratios]
+
+    def scores(self, grid: np.ndarray) -> np.ndarray:
+        """The measure and the NEC at these next values of λ, each shaped like `grid`."""
+        rest = self._problem.reweighted(~self._held_out)
+        score = self._scorer(self._problem, self._held_out)
+        curves = np.empty((2, *grid.shape))
+        for row, (ratio, end) in enumerate(self._ends):
+            at_ratio = rest.at_l1_ratio(ratio)
+            for solution in descend(at_ratio, np.unique(grid[row])[::-1].tolist(), end):
+                at_ratio.warn_unless_converged(solution)
+                curves[0, row, grid[row] == solution.lam] = score(solution)
+                curves[1, row, grid[row] == solution.lam] = solution.nonzeros / len(rest.classes)
+            self._ends[row] = ratio, solution._replace(point=None)
+        return curves
 
 
 def _log_loss(problem: Problem, held_out: np.ndarray) -> Callable[[Solution], float]:
@@ -154,9 +187,9 @@ def _error(problem: Problem, held_out: np.ndarray) -> Callable[[Solution], float
     data = problem.data.reweighted(held_out).take(np.flatnonzero(held_out))
 
     def share_wrong(solution: Solution) -> float:
-        params, total = problem.uncentred(solution), np.zeros(())
+        params, total = jax.device_get(solution.params), np.zeros(())
         for at, rows in data.table.batches(devices.host_share(len(data.table))):
-            logits, targets = params.logits(rows.T), data.targets[..., at]
+            logits, targets = params.logits((rows - data.centre).T), data.targets[..., at]
             wrong = abs((logits > 0) - targets) if data.multilabel else logits.argmax(0) != targets
             total += (wrong * data.weights[..., at]).sum()
         return float(devices.gather_hosts(total).sum() / data.weights.sum())

@@ -18,11 +18,12 @@ def certify(
     With `finish_bias`, Newton's method moves the bias alone until the violation is within `goal`.
     A bias that it moved is float64, since rounding it would undo that.
     """
-    gauge, weight = Gauge.certificate(np.zeros(data.table.width)), params.weight.astype(float)
-    bias, best = params.bias, (np.inf, params.bias)
+    gauge, weight = Gauge.certificate(data.mean), params.weight.astype(float)
+    bias, best, shift = params.bias, (np.inf, params.bias), weight @ data.mean
     for _ in range(1 + finish_bias * _MOST_NEWTON_STEPS):
-        gradient, hessian = _derivatives(data, Params(weight, bias), finish_bias)
-        violation = float(gauge.violation(Params(weight, bias), gradient, penalty))
+        centred = Params(weight, bias + shift)
+        gradient, hessian = _derivatives(data, centred, finish_bias)
+        violation = float(gauge.violation(centred, gradient, penalty)) + resolution(data, weight)
         if violation < best[0]:
             best = violation, bias
         if violation <= goal or violation > best[0] or not finish_bias:
@@ -31,13 +32,23 @@ def certify(
     return best
 
 
+def resolution(data: TrainingSet, weight: np.ndarray) -> float:
+    """How far rounding in float64 leaves a gradient in doubt, for X as given.
+
+    A logit is a small difference of terms as large as the columns' means, and its error enters a
+    weight's gradient times such a mean again. The rows' errors are independent.
+    """
+    size = abs(data.mean)
+    error = np.finfo(float).eps * (abs(weight) @ size).max()
+    return float(error * size.max() / np.sqrt(len(data.table)))
+
+
 def _derivatives(data: TrainingSet, params: Params, second: bool) -> tuple[Params, np.ndarray]:
-    """The loss's gradient and, if `second`, its Hessian in the biases."""
+    """On the centred rows, the loss's gradient and, if `second`, its Hessian in the biases."""
     classes = len(params.bias)
     sums = [np.zeros(params.weight.shape), np.zeros(classes), np.zeros((classes, classes))]
-    for at, rows in data.table.batches(devices.host_share(len(data.table))):
-        x, weights = rows.astype(float), data.weights[..., at]
-        logits = params.logits(x.T)
+    for at, x in data.centred_batches():
+        logits, weights = params.logits(x.T), data.weights[..., at]
         residual = data.loss.value_and_residual(logits, data.targets[..., at], weights)[1]
         sums[0] += residual @ x
         sums[1] += residual.sum(axis=1)

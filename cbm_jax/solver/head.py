@@ -28,7 +28,7 @@ class Head:
 
     Attributes:
         weight: classes × concepts, with exact zeros.
-        bias: one for each class.
+        bias: one for each class. It is float64 where float32 would be too coarse for the data.
         classes: the labels that the rows of `weight` stand for, sorted.
         lam: the strength of the penalty.
         l1_ratio: the L1 term's share of it.
@@ -108,12 +108,12 @@ class Head:
             self._require_width("X", jnp.shape(X)[-1])
             yield jnp.matmul(jnp.asarray(X), self.weight.T, precision="highest") + self.bias
             return
-        table, weight = Table.of(X), np.asarray(self.weight)
+        table, weight, bias = Table.of(X), np.asarray(self.weight), np.asarray(self.bias)
         self._require_width(table.name, table.width)
         table.require_finite()
-        for _, rows in table.batches():
-            products = rows @ weight.T
-            yield (products + np.asarray(self.bias)).astype(products.dtype, copy=False)
+        # On columns far from zero, a logit is a small difference of large terms.
+        for _, rows in table.batches(in_float64=table.is_rounded or bias.dtype == float):
+            yield (rows @ weight.T + bias).astype(np.result_type(table.dtype, weight), copy=False)
 
     def _require_width(self, name: str, width: int) -> None:
         if width != self.weight.shape[1]:

@@ -10,7 +10,7 @@ import numpy as np
 from cbm_jax.data.checks import as_numbers, column_names
 from cbm_jax.data.labels import encode_labels
 from cbm_jax.data.limits import require_memory
-from cbm_jax.data.table import Table
+from cbm_jax.data.table import Moments, Table
 from cbm_jax.errors import CbmError, some
 from cbm_jax.solver.columns import in_order
 from cbm_jax.solver.losses import Sigmoids, Softmax
@@ -102,9 +102,14 @@ def training_set(X: Any, y: Any, options: Options) -> TrainingSet:
         f"Solving for {len(classes):,} classes × {table.width:,} columns",
         "Check that y holds classes, or use fewer columns.",
     )
+    (mean, std), centre = table.moments, table.moments.mean
+    if mean.dtype != table.dtype:
+        table, centre = table.then(Moments(mean, np.ones_like(mean)).standardizer()), 0 * mean
     return TrainingSet(
         table=table,
-        moments=table.moments,
+        centre=centre.astype(table.dtype),
+        mean=mean.astype(float),
+        std=std.astype(table.dtype),
         loss=Sigmoids() if options.multilabel else Softmax(),
         targets=targets.astype(table.dtype if options.multilabel else np.int32),
         weights=weights / weights.sum(axis=-1, keepdims=True),

@@ -12,6 +12,7 @@ from cbm_jax.solver.problem import Problem
 from cbm_jax.solver.solution import Solution
 
 LONGEST_STRIDE = 0.5  # the smallest ratio of one λ to the last that keeps a warm start warm
+_LEAST_L1 = 0.1 / 2**15  # λ × l1_ratio at the end of the path in VLG-CBM's code
 
 
 def elastic_net_path(
@@ -96,9 +97,16 @@ def paper_lambdas(problem: Problem) -> list[float]:
     return np.geomspace(problem.lam_max, problem.lam_max / 500, 50).tolist()
 
 
-def descend(problem: Problem, lambdas: Iterable[float]) -> Iterator[Solution]:
+def least_lambda(problem: Problem) -> float:
+    """Where a path that goes on must end: 3e-6 on standardised columns, and in proportion to X."""
+    return _LEAST_L1 * float(problem.moments.std.max()) / problem.options.l1_ratio
+
+
+def descend(
+    problem: Problem, lambdas: Iterable[float], start: Solution | None = None
+) -> Iterator[Solution]:
     """Solutions at falling `lambdas`, each started from the last, with rough ones in wide gaps."""
-    solution = problem.null
+    solution = start or problem.null
     for lam in lambdas:
         while lam < LONGEST_STRIDE * (last := min(solution.lam, problem.lam_max)):
             solution = problem.solve(solution, LONGEST_STRIDE * last, rough=True)

@@ -34,6 +34,7 @@ _SUSPECT_DAMPING = 2.5
 _SUSPECT_STEPS = 20
 _MOST_EFFORT = 64
 _SECONDS_OF_SILENCE = 4.0
+_LARGEST_ROUNDED_SHIFT = 16  # a bias that must undo more than this of the columns' means is float64
 
 
 class Problem:
@@ -63,9 +64,13 @@ class Problem:
         return cls(training_set(X, y, options), options, history)
 
     def reweighted(self, factors: np.ndarray) -> Self:
-        """With each row's weight times its factor. X and the compiled code are shared."""
+        """With each row's weight times its factor. X and the compiled code are shared.
+
+        It is the problem of the centred columns, which has the same weights.
+        """
         other = copy(self)
-        other.data, other._history = self.data.reweighted(factors), None
+        other.data, other._history = self.data.centred().reweighted(factors), None
+        other.moments = other.data.moments
         other.rounds = self.rounds.reweighted(other.data)
         other._find_null()
         return other
@@ -95,6 +100,12 @@ class Problem:
         """How hard the loss pulls on each weight that is free."""
         gradient = np.asarray(self._point(solution).gradient.weight)
         return jax.device_get(self.penalty(1)).urge(gradient) * self.free
+
+    def entry_lambdas(self) -> np.ndarray:
+        """For each concept, the λ at which it would enter if no other did. Zero if it never can."""
+        penalised = self.free & ~self.forced
+        pull = self.urge(self.null) * penalised / np.where(penalised, self._factor, 1)
+        return pull.max(axis=0).astype(float) / self.options.l1_ratio
 
     def solve(
         self, start: Solution, lam: float, support: np.ndarray | None = None, rough: bool = False
@@ -144,8 +155,9 @@ class Problem:
         weight, bias = map(np.array, solution.params)
         if solution.finished_bias is not None:
             return Params(weight, solution.finished_bias)
-        shift = np.einsum("ck,k->c", weight, self.moments.mean, dtype=float)
-        return Params(weight, (bias - shift).astype(bias.dtype))
+        shift = np.einsum("ck,k->c", weight, self.data.mean)
+        is_small = abs(shift).max() < _LARGEST_ROUNDED_SHIFT
+        return Params(weight, (bias - shift).astype(bias.dtype if is_small else float))
 
     @property
     def badly_scaled(self) -> bool:
@@ -163,13 +175,11 @@ class Problem:
         self.null = self._judged(self._point(self.null), self.lam_max)
 
     def _smallest_lam_without_newcomers(self) -> float:
-        penalised = self.free & ~self.forced
-        largest = np.max(self.urge(self.null) * penalised / np.where(penalised, self._factor, 1))
-        if not largest > 0:
+        if not (largest := self.entry_lambdas().max()) > 0:
             which = "column" if self.options.penalty_factor is None else "penalised column"
             name = self.data.table.name
             raise CbmError(f"No {which} of {name} varies with the labels: nothing to fit.")
-        return float(largest) / self.options.l1_ratio
+        return float(largest)
 
     def _point(self, solution: Solution) -> Point:
         return solution.point or self.rounds.evaluate(solution.params)
@@ -207,7 +217,7 @@ class Problem:
                 solution, carried = self._round(solution, penalty, goal, most, carried)
                 best = solution if solution.kkt < best.kkt else best
             result = self._certified(best._replace(steps=solution.steps), penalty, best.kkt <= goal)
-            if result.kkt <= self.options.tol or not best.kkt <= goal:
+            if result.kkt <= self.options.tol or not best.kkt <= goal or self._is_too_far(best):
                 break
         return result
 
@@ -246,9 +256,21 @@ class Problem:
         noise = logit_error * max(size.max(), 1) / math.sqrt(len(self.data.table))
         return bool(noise > (1 - MARGIN) * self.options.tol * solution.lam)
 
+    def _is_too_far(self, solution: Solution) -> bool:
+        """Whether X is so far from zero that no bias in float64 is sure to pass the certificate."""
+        doubt = float64.resolution(self.data, np.asarray(solution.params.weight))
+        return doubt * math.sqrt(len(self.data.table)) > self.options.tol * solution.lam
+
     def _advice(self, solution: Solution) -> str:
-        std = self.moments.std
-        if self.badly_scaled:
+        std, centred_kkt = self.moments.std, float(solution.summary.violation) / solution.lam
+        if centred_kkt <= self.options.tol and self._is_too_far(solution):
+            column = abs(self.data.mean).argmax()
+            fix = (
+                f"Its weights are right (their kkt on centred columns is {centred_kkt:.2g}), but "
+                f"float64 cannot certify a bias beside column {column}'s mean of "
+                f"{self.data.mean[column]:.3g}. Subtract that mean."
+            )
+        elif self.badly_scaled:
             fix = "Standardise the columns of X, which differ in scale."
         elif self.options.tol * solution.lam < 10 * np.finfo(std.dtype).eps * std.max():
             fix = (

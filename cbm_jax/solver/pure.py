@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from cbm_jax.data.table import Moments
+from cbm_jax.data.table import Moments, Table
 from cbm_jax.errors import CbmError
 from cbm_jax.solver.curvature import sample_size
 from cbm_jax.solver.device.round import MOST_STEPS, Request, RoundSize, run_round
@@ -82,7 +82,7 @@ def elastic_net(
         >>> heads.nec.tolist(), heads.converged.tolist()
         ([0.0, 1.0], [True, True])
     """
-    X, y = jnp.asarray(X), _as_labels(y, n_classes)
+    (X, origin), y = _about_an_origin(X), _as_labels(y, n_classes)
     if X.ndim != 2 or y.shape != X.shape[:1] or not X.size:
         raise CbmError(
             f"X must be rows × concepts and y one label a row, not {X.shape}, {y.shape}."
@@ -102,9 +102,17 @@ def elastic_net(
 
     weights = jnp.ones(len(X)) if sample_weight is None else jnp.asarray(sample_weight)
     start = None if init is None else Params(init.weight, init.bias)
-    arguments = jax.lax.stop_gradient((X, y, weights, start, *settings.values()))
+    arguments = jax.lax.stop_gradient((X, origin, y, weights, start, *settings.values()))
     head = _solve(*arguments, n_classes=n_classes, capacity=min(max_nonzeros, X.shape[1]))
     return head if sample_weight is None else replace(head, variant=("weighted",))
+
+
+def _about_an_origin(X: Any) -> tuple[Array, Array]:
+    """X for JAX, and what was subtracted from it first, so that rounding it loses no digits."""
+    if isinstance(X, jax.Array) or np.ndim(X) != 2 or not Table.of(X).is_rounded:
+        return jnp.asarray(X), jnp.zeros((), jnp.float32)
+    origin = np.mean(given := np.asarray(X, float), axis=0).astype(np.float32)
+    return jnp.asarray(given - origin, jnp.float32), jnp.asarray(origin)
 
 
 def _as_labels(y: Any, n_classes: int) -> Array:
@@ -125,6 +133,7 @@ def _as_labels(y: Any, n_classes: int) -> Array:
 @partial(jax.jit, static_argnames=("n_classes", "capacity"))
 def _solve(
     X: Array,
+    origin: Array,
     y: Array,
     weights: Array,
     init: Params | None,
@@ -141,10 +150,11 @@ def _solve(
     is_valid = ((y >= 0) & (y < n_classes) & (weights >= 0)).all() & (lam > 0)
     is_valid &= (l1_ratio > 0) & (l1_ratio <= 1)
     weights /= weights.sum()
-    moments = _moments(X, dtype)
+    centre, std = _moments(X, dtype)
+    moments = Moments(origin + centre, std)
     blocks, loss = Blocks.of(len(X), max(X.shape[1], n_classes)), Softmax()
-    rounded = blocks.rounded(X, moments.mean)
-    rows = DeviceRows(X, moments.mean, rounded, *blocks.arrange(y, weights), loss)
+    rounded = blocks.rounded(X, centre)
+    rows = DeviceRows(X, centre, rounded, *blocks.arrange(y, weights), loss)
     frequencies, gauge = loss.frequencies(y, weights, n_classes), Gauge.for_steps(moments)
 
     def penalty_at(lam: Array) -> Penalty:
@@ -184,7 +194,8 @@ def _solve(
     certificate = Gauge.certificate(moments.mean)
     violation = certificate.violation(point.params, point.gradient, penalty_at(lam))
     # Rounding the bias moves its gradient, and with it the weights' if X is far from centred.
-    rounding = jnp.finfo(dtype).eps / 2 * abs(bias) * frequencies * (1 - frequencies)
+    size_of_terms = jnp.linalg.norm(jnp.column_stack([weight * moments.mean, bias]), axis=1)
+    rounding = jnp.finfo(dtype).eps / 2 * size_of_terms * frequencies * (1 - frequencies)
     violation += rounding.max() * jnp.maximum(1, abs(moments.mean).max())
     kkt = jnp.where(is_valid, violation / lam, jnp.nan)
     solved: dict[str, Any] = {

@@ -43,7 +43,7 @@ def ridge_path(
         weight, bias = unpack(flat)
         yield Head(
             weight=weight,
-            bias=bias - weight @ data.moments.mean,  # the design is centred
+            bias=(bias - weight @ data.mean).astype(bias.dtype),  # the design is centred
             classes=classes,
             lam=lam,
             l1_ratio=0.0,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cbm_jax.solver.path import LONGEST_STRIDE, descend, paper_lambdas
+from cbm_jax.solver.path import LONGEST_STRIDE, descend, least_lambda, paper_lambdas
 from cbm_jax.solver.problem import Problem
 from cbm_jax.solver.solution import Solution
 
@@ -14,17 +14,15 @@ _ROUGH_TRIES = 3  # near the target, before only certified solutions are trusted
 _NARROWEST = 1e-3  # in log λ: the count jumps over the window here, as with duplicate columns
 _BASELINE = 0.3  # in log λ: over less, the error of a rough count would swamp the slope
 _SLOPES = (0.3, 3.0)  # bounds on −d log(non-zeros) / d log λ
-_AUTHORS_LAST_L1 = 0.1 / 2**15  # λ × l1_ratio at the end of the path in VLG-CBM's code
 
 
 def on_paper_grid(problem: Problem, counts: list[int]) -> Iterator[Solution]:
     """For each rising count, the first solution on the paper's grid to reach it, or the last.
 
     After the paper's 50 values of λ, the grid goes on at the same ratio to where its authors' code
-    stops. That λ is for standardised columns, so it is scaled with X.
+    stops.
     """
-    lambdas = paper_lambdas(problem)
-    floor = _AUTHORS_LAST_L1 * float(problem.moments.std.max()) / problem.options.l1_ratio
+    lambdas, floor = paper_lambdas(problem), least_lambda(problem)
     while lambdas[-1] > floor:
         lambdas.append(max(floor, lambdas[-1] * lambdas[1] / lambdas[0]))
     solutions = descend(problem, lambdas)

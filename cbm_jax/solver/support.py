@@ -16,8 +16,8 @@ def prune_head(problem: Problem, solution: Solution, nec: int) -> Head:
     head = problem.head(solution)
     dropped = np.where(strongest(problem, solution, nec), 0, head.weight)
     # The bias takes over what the dropped weights gave on average: nothing, if X is centred.
-    bias = head.bias + np.einsum("ck,k->c", dropped, problem.moments.mean, dtype=head.bias.dtype)
-    return replace(head, weight=head.weight - dropped, bias=bias)
+    bias = head.bias + np.einsum("ck,k->c", dropped, problem.data.mean)
+    return replace(head, weight=head.weight - dropped, bias=bias.astype(head.bias.dtype))
 
 
 def strongest(

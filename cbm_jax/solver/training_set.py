@@ -1,11 +1,13 @@
 """The rows that a head is fitted on, with their targets and weights."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
 import jax
 import numpy as np
 
+from cbm_jax import devices
 from cbm_jax.data.splits import place_in_class, rarest_label
 from cbm_jax.data.table import Moments, Table
 from cbm_jax.solver.losses import Loss, Sigmoids
@@ -17,10 +19,16 @@ _SAMPLE_ROWS_OF_A_CLASS = 500
 
 @dataclass(frozen=True, eq=False)
 class TrainingSet:
-    """`targets` and `weights` are laid out as `loss` takes them, with the rows last."""
+    """The rounds see `table − centre`, and X as it was given is that plus `mean`.
+
+    The two differ where X has more digits than the rounds: `table` is then centred as it is read.
+    A subset keeps the whole's. `targets` and `weights` are as `loss` takes them, with rows last.
+    """
 
     table: Table
-    moments: Moments  # of the table; a subset keeps the whole's, so that both share a centre
+    centre: np.ndarray
+    mean: np.ndarray  # in float64
+    std: np.ndarray
     loss: Loss
     targets: np.ndarray
     weights: np.ndarray
@@ -30,6 +38,20 @@ class TrainingSet:
     @property
     def multilabel(self) -> bool:
         return isinstance(self.loss, Sigmoids)
+
+    @property
+    def moments(self) -> Moments:
+        """Of X as it was given, in the precision of the rounds."""
+        return Moments(self.mean.astype(self.table.dtype), self.std)
+
+    def centred(self) -> Self:
+        """As if X had been given centred."""
+        return replace(self, mean=np.zeros_like(self.mean))
+
+    def centred_batches(self) -> Iterator[tuple[slice, np.ndarray]]:
+        """This host's rows, in float64."""
+        for at, rows in self.table.batches(devices.host_share(len(self.table)), in_float64=True):
+            yield at, rows - self.centre
 
     def frequencies(self) -> np.ndarray:
         return self.loss.frequencies(self.targets, self.weights, len(self.classes))

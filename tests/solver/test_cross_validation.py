@@ -59,6 +59,19 @@ def test_several_ratios_each_get_their_own_lambdas():
     assert (both.best.l1_ratio, both.best.lam) == ((0.5, 0.99)[row], both.lambdas[row, column])
 
 
+def test_the_path_goes_on_while_the_loss_falls_or_concepts_await_their_turn():
+    rng = np.random.default_rng(0)
+    data, causes = rng.normal(size=(600, 8)), np.array([3, *[0.6] * 5, 0.02, 0.02])
+    y = data @ causes + rng.logistic(size=600) > 0
+    adaptive = {"penalty_factor": causes**-4}
+    cv = cbm.cv_path(data, y, **adaptive)
+    longest = cbm.cv_path(data, y, cv.lambdas[0] * np.geomspace(1, 1e-6, 40), **adaptive)
+    assert cv.mean[:50].min() > 0.44
+    assert cv.mean.min() == pytest.approx(longest.mean.min(), abs=1e-3)
+    assert cv.best.weight.any(axis=0).tolist() == [True] * 6 + [False] * 2
+    np.testing.assert_allclose(np.diff(np.log(cv.lambdas)), -np.log(500) / 49)
+
+
 def test_groups_keep_copies_of_a_row_out_of_its_own_test():
     copies, y, groups = X[:100].repeat(6, axis=0), Y[:100].repeat(6), np.arange(600) // 6
     leaky, honest = (cbm.cv_path(copies, y, LAMBDAS, groups=g) for g in (None, groups))

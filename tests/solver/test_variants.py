@@ -85,7 +85,7 @@ def test_under_the_lasso_a_factor_is_a_rescaled_column():
     np.testing.assert_allclose(head.predict_proba(X), peer.predict_proba(X / factors), atol=3e-3)
 
 
-@pytest.mark.skipif(not shutil.which("Rscript"), reason="needs R with glmnet")
+@pytest.mark.skipif(not shutil.which("Rscript"), reason="needs Debian's r-cran-glmnet")
 def test_the_grouped_penalty_is_glmnets(tmp_path):
     np.savetxt(tmp_path / "data.txt", np.column_stack([Y, X]))
     script = """d <- as.matrix(read.table("data.txt"))

@@ -30,13 +30,13 @@ class DeviceRounds:
         self.caution = Caution()
         self._mesh, self._dtype = devices.mesh(), data.table.dtype
         self._moments = devices.replicate(data.moments)
-        X, mean = place_rows(data), self._moments.mean
+        X, mean = place_rows(data), devices.replicate(data.centre)
         rounded = compiled.rounded_rows(self._mesh, blocks_of(data), X, mean)
         self._rows = DeviceRows(X, mean, rounded, *place_targets(data), data.loss, devices.ROWS)
 
     def reweighted(self, data: TrainingSet) -> Self:
         other = copy(self)
-        other.caution = Caution()
+        other.caution, other._moments = Caution(), devices.replicate(data.moments)
         other._rows = replace(self._rows, weights=place_targets(data)[1])
         return other
 

@@ -53,7 +53,7 @@ class Design:
     def __init__(self, data: TrainingSet) -> None:
         self.data = data
         table, classes = data.table, len(data.classes)
-        self._steps = (*table.steps, Partial(jnp.add, -data.moments.mean))
+        self._steps = (*table.steps, Partial(jnp.add, -data.centre))
 
         rows = divide_up(len(table), devices.mesh().size)
         budget = devices.memory_budget(table.mapped)

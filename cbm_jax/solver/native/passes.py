@@ -191,7 +191,7 @@ class NativePasses:
         blocks = divide_up(len(rows), size)
         x = _zeros(blocks, self._concepts, size) if reuse is None else reuse[:blocks]
         x[-1] = 0  # where the rows do not fill it
-        mean = np.ascontiguousarray(self._data.moments.mean, np.float32)
+        mean = np.ascontiguousarray(self._data.centre, np.float32)
 
         def pack(batch: tuple[slice, np.ndarray]) -> None:
             offset, values = batch[0].start - rows.start, np.ascontiguousarray(batch[1], np.float32)
