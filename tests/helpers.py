@@ -15,6 +15,9 @@ from scipy.special import log_softmax
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"
 
+# Pretrained models are compared with their libraries' own results, to the rounding of float32.
+os.environ["CBM_JAX_FLOAT32"] = "1"
+
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the development data is not here")
 needs_torch = pytest.mark.skipif(
     importlib.util.find_spec("transformers") is None, reason="needs the precompute extra"

@@ -1,15 +1,17 @@
 """Several methods on the same data, over several seeds."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from cbm_jax.analyses.evaluation import held_out_data
+from cbm_jax.analyses.sweep import plan_sweep, summarise
 from cbm_jax.analyses.trials import (
-    Point,
     PointResult,
     ResultFolder,
     Row,
     has_heads,
+    label,
     result_of,
     run_points,
     spread,
@@ -39,22 +41,34 @@ class Comparison:
     def __add__(self, other: "Comparison") -> "Comparison":
         return Comparison(summary=self.summary + other.summary, runs=self.runs + other.runs)
 
+    def beside(self, published: Mapping[str, float]) -> "Comparison":
+        """With a paper's figures, given in percent, as the columns `published_anec_5` and so on."""
+        columns = {f"published_{key}": value / 100 for key, value in published.items()}
+        return Comparison(summary=[row | columns for row in self.summary], runs=self.runs)
+
 
 def compare_seeds(
     name: str,
     experiment: Experiment,
+    grid: Mapping[str, Sequence[Any]],
     splits: Splits,
     seeds: Sequence[int],
     folder: ResultFolder | None,
 ) -> Comparison:
-    """Train one method with each seed."""
+    """Train one method with each seed. Of a `grid`, the values best on validation are tested."""
     splits.require_test()
     experiment = experiment.model_copy(update={"train": experiment.train.resolved(splits.train)})
-    points = [Point({"seed": seed}, experiment.model_copy(update={"seed": seed})) for seed in seeds]
+    points = plan_sweep(experiment, {**grid, "seed": seeds}, folds=None)
     # Without vmap a seed's figures are those of `fit` with that seed, to the bit.
-    results = dict(zip(seeds, run_points(points, splits, False, folder), strict=True))
+    results = run_points(points, splits, False, folder)
+    chosen = summarise(points, results).best if len(points) > len(seeds) else {}
+    by_seed = {
+        point.values["seed"]: result
+        for point, result in zip(points, results, strict=True)
+        if chosen.items() <= point.values.items()
+    }
     inputs = next(need for need in experiment.train.needs if need in splits.train.origins)
-    return _tabulate(name, experiment, splits.train.origins[inputs], results)
+    return _tabulate(name, experiment, splits.train.origins[inputs], by_seed, label(chosen))
 
 
 def compare_fitted(name: str, model: Model, data: ConceptData | Splits) -> Comparison:
@@ -64,13 +78,18 @@ def compare_fitted(name: str, model: Model, data: ConceptData | Splits) -> Compa
 
 
 def _tabulate(
-    name: str, experiment: Experiment, origin: Origin, by_seed: dict[int, PointResult]
+    name: str,
+    experiment: Experiment,
+    origin: Origin,
+    by_seed: dict[int, PointResult],
+    chosen: str = "",
 ) -> Comparison:
     figures = {seed: _figures(result, experiment.head.nec) for seed, result in by_seed.items()}
     which = {"name": name, "method": experiment.method}
     about = {
         "features": origin.backbone["model"] or "imported",
         "variant": ", ".join(next(iter(by_seed.values()))["variant"]),
+        "chosen": chosen,
     }
     return Comparison(
         summary=[which | about | spread(list(figures.values()))],

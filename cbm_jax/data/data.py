@@ -66,6 +66,7 @@ class ConceptData:
         source_classes: for every row of them, its position in `classes`; with several labels an
             example, that of its rarest label, by which splits are stratified.
         source_targets: for every row of them its `targets`, if the examples have several labels.
+        known_rows: for each of `sources` that was computed for only some rows, a mask of those.
         origins: for each of `sources`, the pretrained model that computed it.
         annotations: the concept scores to train on, which may be a detector's.
         truth: the concept labels that people gave. For a user's arrays these two are the same.
@@ -112,6 +113,7 @@ class ConceptData:
         given = {"features": features, "embeddings": embeddings, "patches": patches}
         self.sources: dict[str, np.ndarray] = {}
         self.origins: dict[str, Origin] = {}
+        self.known_rows: dict[str, np.ndarray] = {}
         for name, array in (given | {"tokens": tokens}).items():
             if array is not None:
                 self.sources[name] = self._per_example(array, name)
@@ -275,8 +277,17 @@ class ConceptData:
     def source(self, name: str) -> np.ndarray:
         """The whole array `name`, of which these examples are the `rows`."""
         if name not in self.sources:
-            raise MissingDataError(f"The data has no {name}. Give ConceptData({name}=…).")
+            raise _lacks(name)
+        if name in self.known_rows and not self.known_rows[name][self.rows].all():
+            raise MissingDataError(
+                f"This needs the {name} of every image, and only some have them. Leave out "
+                "encode.per_class."
+            )
         return self.sources[name]
+
+    def having(self, name: str) -> Self:
+        """Those of the examples for which the array `name` was computed."""
+        return self[self.known_rows[name][self.rows]] if name in self.known_rows else self
 
     def array(self, name: str) -> np.ndarray:
         """These examples' part of an array: a view if their rows are consecutive, else a copy."""
@@ -290,7 +301,8 @@ class ConceptData:
 
     def require_columns(self, origin: Origin) -> None:
         """Refuse a DataFrame whose columns are not those that a model was fitted on."""
-        self.source(origin.field)
+        if origin.field not in self.sources:
+            raise _lacks(origin.field)
         columns = self.origins[origin.field].columns
         if columns and origin.columns and columns != origin.columns:
             raise CbmError(
@@ -371,6 +383,10 @@ class ConceptData:
     def _embedding_width(self) -> int | None:
         held = (self.sources[name] for name in ("embeddings", "patches") if name in self.sources)
         return next((array.shape[-1] for array in held), None)
+
+
+def _lacks(name: str) -> MissingDataError:
+    return MissingDataError(f"The data has no {name}. Give ConceptData({name}=…).")
 
 
 def _concept_count(concept_labels: Any, texts: Any, class_attributes: Any) -> int:

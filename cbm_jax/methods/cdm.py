@@ -15,7 +15,7 @@ _OF_GATES = ("prior", "kl_weight", "temperature", "straight_through", "gate_rate
 class CdmSettings(GatedSettings):
     patches: bool = False
     gates: bool = True
-    names: Literal["concepts", "classes"] = "concepts"
+    names: Literal["concepts", "classes", "dimensions"] = "concepts"
 
     @property
     def needs(self) -> tuple[str, ...]:
@@ -33,7 +33,11 @@ def fit(trials: Sequence[Trial], vmap: bool | None = None) -> list[Gated]:
 
 def task(trial: Trial) -> GateTask:
     settings = trial.settings
-    read = Texts.of_classes if settings.names == "classes" else Texts.of_concepts
+    read = {
+        "concepts": Texts.of_concepts,
+        "classes": Texts.of_classes,
+        "dimensions": Texts.of_dimensions,
+    }[settings.names]
     level = Level(read(trial.train), settings.kl_weight, settings.gates)
     return GateTask.of(trial, {LOW if settings.patches else HIGH: level})
 

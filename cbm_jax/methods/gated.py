@@ -199,19 +199,28 @@ def _initial_block(trial: Trial, embeddings: np.ndarray, level: Level) -> dict[s
     """A zero classifier behind gates that are open half the time.
 
     Standardising makes the encoder's scale irrelevant: each similarity gets zero mean and unit
-    deviation over the training patches, and the gates' input unit length about its mean.
+    deviation over the training patches, and the gates' input unit length about its mean. Without
+    it, as in the authors' code, the scores are cosines and the gates read embeddings of the
+    encoder's own length, which is about 10 for CLIP.
     """
     _, patches, width = embeddings.shape
     texts, classes = level.texts.directions, len(trial.train.classes)
-    block: dict[str, Any] = {"centre": np.zeros(width), "scale": np.ones(width), "texts": texts}
+    rows = (patches * trial.train.rows[:, None] + np.arange(patches)).ravel()
+    table = Table.of(embeddings.reshape(-1, width), "embeddings").take(rows)
+    block: dict[str, Any]
     if trial.settings.standardize:
-        rows = (patches * trial.train.rows[:, None] + np.arange(patches)).ravel()
-        table = Table.of(embeddings.reshape(-1, width), "embeddings").take(rows)
         centre, spread = table.then(UNIT_LENGTH).moments
         size = float(np.linalg.norm(spread)) or 1
         std = table.then(ConceptLayer.linear(texts, scale=None).as_step()).moments.std
         scaled = texts * np.divide(size, std, out=np.zeros_like(std), where=std > 0)[:, None]
         block = {"centre": centre, "scale": np.full(width, 1 / size), "texts": scaled}
+    else:
+        length = float(np.linalg.norm(np.hypot(*table.moments))) or 1
+        block = {
+            "centre": np.zeros(width),
+            "scale": np.full(width, length),
+            "texts": texts / length,
+        }
     block["classifier"] = {"weight": np.zeros((classes, len(texts))), "bias": np.zeros(classes)}
     if level.gates:
         block["gate"] = {"weight": np.zeros(texts.shape), "bias": np.zeros(len(texts))}

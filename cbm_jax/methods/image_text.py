@@ -31,6 +31,12 @@ class Texts(NamedTuple):
     def of_classes(cls, data: ConceptData) -> "Texts":
         return cls([str(name) for name in data.classes], _required(data.class_texts, "class_texts"))
 
+    @classmethod
+    def of_dimensions(cls, data: ConceptData) -> "Texts":
+        """The axes of the embeddings, which name nothing: the baseline without concepts."""
+        width = data.source("embeddings").shape[1]
+        return cls([f"dimension {i}" for i in range(width)], np.eye(width, dtype=np.float32))
+
     @property
     def directions(self) -> np.ndarray:
         return self.vectors / np.linalg.norm(self.vectors, axis=1, keepdims=True)

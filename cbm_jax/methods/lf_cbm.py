@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -78,6 +78,10 @@ class _Task:
 
     @classmethod
     def of(cls, trial: Trial) -> "_Task":
+        # Only the projection reads the embeddings, so some of the images are enough for it.
+        trial = replace(
+            trial, train=trial.train.having("embeddings"), val=trial.val.having("embeddings")
+        )
         data, cutoff = trial.train, trial.settings.activation_cutoff
         if cutoff is None:
             cutoff = _ACTIVATION_CUTOFFS[_encoder_family(data)]

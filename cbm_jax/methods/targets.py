@@ -52,7 +52,6 @@ def _remedies_spelled_out(settings: HeadSettings) -> Iterator[None]:
         r"\bmin_ratio\b": argument("head.min_ratio", f"{settings.min_ratio / 100:g}"),
         r"\bmax_iter\b": argument("head.max_iter", 5 * settings.max_iter),
         r"lower tol\b": argument("head.tol", f"{settings.tol / 10:g}"),
-        r'protocol="search"': argument("head.protocol", "search"),
         r"a smaller NEC": argument("nec", max(1, settings.nec[0] // 2)),
     }
     try:

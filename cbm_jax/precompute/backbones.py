@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ class _Parts(NamedTuple):
     forward: Callable[[torch.Tensor], torch.Tensor]
     prepare: Callable[[Image.Image], torch.Tensor]
     preprocessing: Any
+    projection: Callable[[torch.Tensor], torch.Tensor] | None = None  # CLIP's last layer
 
 
 class Backbone:
@@ -32,17 +34,25 @@ class Backbone:
         with loading(f"the backbone {spec.name}", way_out):
             parts = _LOADERS[library](model, spec.checkpoint)
         self.origin = describe(f"{library}:{model}", parts.model, parts.preprocessing)
-        self.origin["checkpoint"] = spec.checkpoint_path
+        self.origin |= {"checkpoint": spec.checkpoint_path, **spec.options}
         self.prepare = parts.prepare
         self.library, self.model = library, parts.model
-        self._forward = parts.forward
+        self._forward, self._projection = parts.forward, parts.projection
+        self._is_projected = spec.projected
         ready(parts.model, self.device)
 
     @torch.inference_mode()
     def embed(self, prepared: Sequence[torch.Tensor]) -> np.ndarray:
         """One row of features for each image that `prepare` has been through."""
         batch = torch.stack(list(prepared)).to(self.device)
-        return self._forward(batch).flatten(1).float().cpu().numpy()
+        features = self._forward(batch).flatten(1).float().cpu().numpy()
+        return self.project(features) if self._is_projected else features
+
+    @torch.inference_mode()
+    def project(self, features: np.ndarray) -> np.ndarray:
+        """CLIP's embeddings, from the features before its last projection."""
+        assert self._projection is not None
+        return self._projection(torch.tensor(features)).numpy()
 
 
 def _timm(name: str, checkpoint: Path | None) -> _Parts:
@@ -108,12 +118,13 @@ def _open_clip(name: str, checkpoint: Path | None) -> _Parts:
     clip, transform, _ = load_open_clip(name, checkpoint)
     visual = clip.visual
     if hasattr(visual, "attnpool"):
-        visual.attnpool.c_proj = torch.nn.Identity()
+        projection, visual.attnpool.c_proj = visual.attnpool.c_proj, torch.nn.Identity()
     elif hasattr(visual, "trunk"):
-        visual.head = torch.nn.Identity()
+        projection, visual.head = visual.head.eval(), torch.nn.Identity()
     else:
-        visual.proj = None
-    return _Parts(visual, visual, transform, json.loads(json.dumps(visual.preprocess_cfg)))
+        projection, visual.proj = partial(torch.matmul, other=visual.proj), None
+    preprocessing = json.loads(json.dumps(visual.preprocess_cfg))
+    return _Parts(visual, visual, transform, preprocessing, projection)
 
 
 def _pytorchcv(name: str, checkpoint: Path | None) -> _Parts:

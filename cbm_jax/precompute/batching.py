@@ -66,7 +66,11 @@ def batches(
 
 
 def row_by_row(model: RowModel, images: Images, store: Store, plan: PlannedEntry) -> Compute:
-    """Compute the rows that are not known yet. An undecodable picture's is marked unreadable."""
+    """Compute the rows that the recipe covers and that are not known yet.
+
+    The others, and those of pictures that cannot be decoded, are marked as not `readable`.
+    """
+    is_covered = covered_rows(store, plan.recipe.get("per_class"))
     blank = model.encode([model.prepare(Image.new("RGB", (64, 64)))])
     dtype = STORED_DTYPES[plan.recipe["dtype"]]
     copy_known = known_rows(store, plan, model.origin)
@@ -83,8 +87,9 @@ def row_by_row(model: RowModel, images: Images, store: Store, plan: PlannedEntry
         arrays = {name: np.zeros((len(rows), *a.shape[1:]), dtype) for name, a in blank.items()}
         readable = np.zeros(len(rows), bool)
         copy_known(rows, arrays | {"readable": readable})
-        advance(int(readable.sum()))
-        left = (rows.start + np.flatnonzero(~readable)).tolist()
+        readable &= (is_wanted := is_covered[rows.start : rows.stop])
+        left = (rows.start + np.flatnonzero(is_wanted & ~readable)).tolist()
+        advance(len(rows) - len(left))
         for batch in batches(left, prepare, model.batch_size, advance):
             at = np.array(list(batch)) - rows.start
             readable[at] = True
@@ -94,6 +99,22 @@ def row_by_row(model: RowModel, images: Images, store: Store, plan: PlannedEntry
         return checked | {"readable": readable}
 
     return compute
+
+
+def covered_rows(store: Store, per_class: int | None) -> np.ndarray:
+    """A mask of all rows, or of so many of each class in the training and validation splits.
+
+    The pictures' digests choose those, so that a few new pictures change few of the choices.
+    """
+    if per_class is None:
+        return np.ones(len(store), bool)
+    covered, digests = np.zeros(len(store), bool), store.rows["digest"].to_numpy()
+    for split in map(store.split, ("train", "val")):
+        rows = np.array(split, int)
+        rows = rows[np.lexsort((digests[rows].astype(str), store.labels[rows]))]
+        labels = store.labels[rows]
+        covered[rows] = np.arange(len(rows)) - np.searchsorted(labels, labels) < per_class
+    return covered
 
 
 def finite(values: np.ndarray, model: str) -> np.ndarray:

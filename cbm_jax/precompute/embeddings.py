@@ -1,6 +1,6 @@
 """The stages that store an image–text model's embeddings: of images, patches and names."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -8,15 +8,14 @@ import numpy as np
 from PIL import Image
 
 from cbm_jax import progress
-from cbm_jax.data.grid import patch_corners
 from cbm_jax.data.origin import Json
 from cbm_jax.io.concepts import Vocabulary, readable_class_name
 from cbm_jax.io.listing import Images
 from cbm_jax.io.store.entry import Entry, PlannedEntry, Shard, require_same_model
 from cbm_jax.io.store.store import Store
 from cbm_jax.precompute.batching import IMAGES_AT_ONCE, RowModel, needs_precompute_extra, row_by_row
-from cbm_jax.precompute.crops import cut
 from cbm_jax.precompute.specs import BackboneSpec, PatchMode
+from cbm_jax.precompute.stages import from_stored_features
 
 if TYPE_CHECKING:
     from cbm_jax.precompute.encoders import Encoder
@@ -34,8 +33,7 @@ def prepare_patches(
 ) -> list[Any]:
     if mode == "tokens":
         return [encoder.prepare(image)]
-    cells = patch_corners(image.size, grid, encoder.frame)
-    return [encoder.prepare(cut(image, corners)) for corners in cells]
+    return encoder.prepare_grid(image, grid)
 
 
 def encode_patches(
@@ -59,8 +57,9 @@ class Embedder:
     batch_size: int | None = None
     shard: Shard = (0, 1)
 
-    def embed_images(self, images: Images) -> Entry | None:
-        plan = self._plan("embeddings")
+    def embed_images(self, images: Images, per_class: int | None = None) -> Entry | None:
+        """Embed every image, or only `per_class` training images of each class."""
+        plan = self._plan("embeddings", **({"per_class": per_class} if per_class else {}))
         if entry := plan.finished():
             return entry
         for entry in self.store.entries("patches"):  # their pass gave the whole images too
@@ -68,12 +67,15 @@ class Embedder:
                 return plan.write(
                     entry.origin, {k: entry.array(k) for k in ("features", "readable")}
                 )
+        label = "Embedding images for text"
+        if not per_class and (compute := from_stored_features(self.store, self.spec, self.dtype)):
+            return plan.fill(self._origin, len(self.store), compute, label, self.shard)
         return self._fill(
             plan,
             images,
             self._encoder.prepare,
             lambda prepared: {"features": self._encoder.images(prepared)},
-            "Embedding images for text",
+            label,
         )
 
     def embed_patches(self, images: Images, grid: int, mode: PatchMode) -> Entry | None:
@@ -89,7 +91,7 @@ class Embedder:
 
     def embed_texts(self, vocabulary: Vocabulary, template: str = "{}") -> Entry:
         """Embed the concepts and the class names, each put into `template`."""
-        recipe = self.spec.recipe() | {"template": template} | vocabulary._asdict()
+        recipe = self._model | {"template": template} | vocabulary._asdict()
         plan = self.store.plan("texts", recipe)
         if entry := plan.finished():
             return entry
@@ -102,15 +104,19 @@ class Embedder:
         return plan.write(self._origin, parts)
 
     @cached_property
+    def _model(self) -> Json:
+        """The part of a recipe that names the model, whatever it is shown of a picture."""
+        return replace(self.spec, resize=None).recipe()
+
+    @cached_property
     def _encoder(self) -> "Encoder":
         return open_encoder(self.spec, self.device)
 
     @property
     def _origin(self) -> Json:
         """The model's origin. Raises if it has changed since it made the store's embeddings."""
-        model = self.spec.recipe()
         for entry in self.store.entries("embeddings", "patches", "texts"):
-            if model.items() <= entry.recipe.items():
+            if self._model.items() <= entry.recipe.items():
                 what = f"made {entry.path}"
                 require_same_model(entry.origin, self._encoder.origin, what, "name a new store")
         return self._encoder.origin

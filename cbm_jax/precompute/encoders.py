@@ -10,13 +10,17 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from torchvision.transforms import CenterCrop, Compose, Resize
 
-from cbm_jax.data.grid import Frame
+from cbm_jax import progress
+from cbm_jax.data.grid import Frame, patch_corners
 from cbm_jax.data.origin import Json
-from cbm_jax.errors import CbmError, some, warn
+from cbm_jax.errors import CbmError, some
 from cbm_jax.precompute.backbones import load_open_clip
+from cbm_jax.precompute.crops import cut
 from cbm_jax.precompute.loading import (
     describe,
+    fastest_precision,
     from_transformers,
     loading,
     pick_device,
@@ -37,9 +41,10 @@ class Encoder(ABC):
     device: torch.device
     frame: Frame
     preprocessing: Any
+    _middle: Callable[[Image.Image], Image.Image] | None = None
 
     @abstractmethod
-    def prepare(self, image: Image.Image) -> torch.Tensor: ...
+    def _pixels(self, image: Image.Image) -> torch.Tensor: ...
 
     @abstractmethod
     def _images(self, pixels: torch.Tensor) -> torch.Tensor: ...
@@ -49,23 +54,43 @@ class Encoder(ABC):
         """The images' embeddings, their patch tokens, and what embeds some of those tokens."""
 
     @abstractmethod
-    def _texts(self, texts: list[str]) -> tuple[torch.Tensor, list[bool]]:
-        """The embeddings, and which of the texts were too long."""
+    def _texts(self, texts: list[str]) -> torch.Tensor: ...
+
+    @abstractmethod
+    def _too_long(self, texts: list[str]) -> list[str]: ...
+
+    def see_only_the_middle(self, resize: int) -> None:
+        """Bring each picture's shorter side to `resize`, and keep a square of the input's size."""
+        side = self._pixels(Image.new("RGB", (64, 64))).shape[-1]
+        if resize < side:
+            raise CbmError(f"encode.resize is {resize}, but the model takes {side} pixels a side.")
+        self._middle, self.frame = Compose([Resize(resize), CenterCrop(side)]), side / resize
+
+    def prepare(self, image: Image.Image) -> torch.Tensor:
+        return self._pixels(self._middle(image) if self._middle else image)
+
+    def prepare_grid(self, image: Image.Image, grid: int) -> list[torch.Tensor]:
+        """Each patch of a grid, cut from what the model sees of the whole picture."""
+        seen = self._middle(image) if self._middle else image
+        cells = patch_corners(seen.size, grid, "whole" if self._middle else self.frame)
+        return [self._pixels(cut(seen, corners)) for corners in cells]
 
     @torch.inference_mode()
     def images(self, prepared: Sequence[torch.Tensor]) -> np.ndarray:
-        return _host(self._images(torch.stack(list(prepared)).to(self.device)))
+        with fastest_precision(self.model):
+            return _host(self._images(torch.stack(list(prepared)).to(self.device)))
 
     @torch.inference_mode()
     def regions(self, prepared: Sequence[torch.Tensor], grid: int) -> tuple[np.ndarray, np.ndarray]:
         """From one pass: each image's embedding, and one of the tokens in each cell of a grid."""
-        whole, tokens, pool = self._tokens(torch.stack(list(prepared)).to(self.device))
+        with fastest_precision(self.model):
+            whole, tokens, pool = self._tokens(torch.stack(list(prepared)).to(self.device))
         side = round(tokens.shape[1] ** 0.5)
         if grid > side:
             raise CbmError(f"The encoder has {side} × {side} tokens, too few for a grid of {grid}.")
         edges = [round(i * side / grid) for i in range(grid + 1)]
         bands = [slice(low, high) for low, high in pairwise(edges)]
-        tokens = tokens.unflatten(1, (side, side))
+        tokens = tokens.float().unflatten(1, (side, side))
         cells = [
             pool(tokens[:, rows, columns].flatten(1, 2)) for rows in bands for columns in bands
         ]
@@ -73,12 +98,19 @@ class Encoder(ABC):
 
     @torch.inference_mode()
     def texts(self, texts: Sequence[str]) -> np.ndarray:
-        starts = range(0, len(texts), _TEXT_BATCH)
-        parts = [self._texts(list(texts[start : start + _TEXT_BATCH])) for start in starts]
-        too_long = [flag for _, flags in parts for flag in flags]
-        if cut := [text for text, flag in zip(texts, too_long, strict=True) if flag]:
-            warn(f"The encoder reads only the beginning of {some(cut)}.")
-        return np.concatenate([_host(embedded) for embedded, _ in parts])
+        """An embedding of each text. One that is longer than the model reads is refused."""
+        if too_long := self._too_long(list(texts)):
+            raise CbmError(
+                f"The image–text model would read only the beginning of {some(too_long, 3)}. "
+                "Shorten them."
+            )
+        order = np.argsort([len(text) for text in texts], kind="stable")  # for even batches
+        parts = []
+        with progress.track("Encoding texts", len(texts)) as advance:
+            for batch in np.split(order, range(_TEXT_BATCH, len(order), _TEXT_BATCH)):
+                parts.append(_host(self._texts([texts[at] for at in batch])))
+                advance(len(batch))
+        return np.concatenate(parts)[np.argsort(order)]
 
 
 def load_encoder(spec: BackboneSpec, device: str | None = None) -> Encoder:
@@ -88,8 +120,10 @@ def load_encoder(spec: BackboneSpec, device: str | None = None) -> Encoder:
     target = pick_device(device)
     with loading(f"the encoder {spec.name}", "give local weights with encode.checkpoint"):
         encoder = (_OpenClip if library == "open_clip" else _Transformers)(name, spec.checkpoint)
+    if spec.resize:
+        encoder.see_only_the_middle(spec.resize)
     encoder.origin = describe(f"{library}:{name}", encoder.model, encoder.preprocessing)
-    encoder.origin |= {"checkpoint": spec.checkpoint_path, "frame": encoder.frame}
+    encoder.origin |= {"checkpoint": spec.checkpoint_path, "frame": encoder.frame, **spec.options}
     encoder.device = target
     ready(encoder.model, target)
     return encoder
@@ -107,10 +141,11 @@ class _Transformers(Encoder):
         self.model, _ = from_transformers(AutoModel, source)
         self._processor = AutoImageProcessor.from_pretrained(source)
         self._tokenizer = AutoTokenizer.from_pretrained(source)
+        self._most_tokens = self.model.config.text_config.max_position_embeddings
         self.preprocessing = json.loads(self._processor.to_json_string())
         self.frame = "centre" if self.preprocessing.get("do_center_crop") else "whole"
 
-    def prepare(self, image: Image.Image) -> torch.Tensor:
+    def _pixels(self, image: Image.Image) -> torch.Tensor:
         return self._processor(images=image, return_tensors="pt")["pixel_values"][0]
 
     def _images(self, pixels: torch.Tensor) -> torch.Tensor:
@@ -124,15 +159,16 @@ class _Transformers(Encoder):
         tokens = vision.post_layernorm(output.last_hidden_state[:, 1:])
         return output.pooler_output, tokens, lambda some: self.model.visual_projection(some.mean(1))
 
-    def _texts(self, texts: list[str]) -> tuple[torch.Tensor, list[bool]]:
-        limit = self.model.config.text_config.max_position_embeddings
-        lengths = map(len, self._tokenizer(texts, verbose=False)["input_ids"])
+    def _texts(self, texts: list[str]) -> torch.Tensor:
         # SigLIP pools the last position, so any other padding would change its embeddings.
         ids = self._tokenizer(
-            texts, padding="max_length", truncation=True, max_length=limit, return_tensors="pt"
+            texts, padding="max_length", max_length=self._most_tokens, return_tensors="pt"
         )["input_ids"]
-        embedded = self.model.get_text_features(input_ids=ids.to(self.device)).pooler_output
-        return embedded, [length > limit for length in lengths]
+        return self.model.get_text_features(input_ids=ids.to(self.device)).pooler_output
+
+    def _too_long(self, texts: list[str]) -> list[str]:
+        ids = self._tokenizer(texts, verbose=False)["input_ids"]
+        return [text for text, own in zip(texts, ids, strict=True) if len(own) > self._most_tokens]
 
 
 class _OpenClip(Encoder):
@@ -144,7 +180,7 @@ class _OpenClip(Encoder):
         self.preprocessing = json.loads(json.dumps(self.model.visual.preprocess_cfg))
         self.frame = "centre" if self.preprocessing["resize_mode"] == "shortest" else "whole"
 
-    def prepare(self, image: Image.Image) -> torch.Tensor:
+    def _pixels(self, image: Image.Image) -> torch.Tensor:
         return self._transform(image)
 
     def _images(self, pixels: torch.Tensor) -> torch.Tensor:
@@ -163,11 +199,25 @@ class _OpenClip(Encoder):
             return whole, tokens, lambda some: visual.ln_post(some.mean(1)) @ visual.proj
         return whole, tokens, lambda some: some.mean(1) @ visual.proj
 
-    def _texts(self, texts: list[str]) -> tuple[torch.Tensor, list[bool]]:
-        ids = self._tokenizer(texts)
-        # A text was cut if there is no room for more of it.
-        full = (ids == self._tokenizer([f"{text} a" for text in texts])).all(dim=1)
-        return self.model.encode_text(ids.to(self.device)), full.tolist()
+    def _texts(self, texts: list[str]) -> torch.Tensor:
+        model, ids = self.model, self._tokenizer(texts).to(self.device)
+        if getattr(model, "attn_mask", None) is None or model.text_pool_type != "argmax":
+            return model.encode_text(ids)
+        # No token attends to a later one, so the padding after the longest text can be left out.
+        # That is most of the 77 positions.
+        length = int(ids.argmax(dim=1).max()) + 1
+        whole = model.positional_embedding, model.attn_mask
+        model.positional_embedding = torch.nn.Parameter(whole[0][:length], requires_grad=False)
+        model.attn_mask = whole[1][:length, :length]
+        try:
+            return model.encode_text(ids[:, :length])
+        finally:
+            model.positional_embedding, model.attn_mask = whole
+
+    def _too_long(self, texts: list[str]) -> list[str]:
+        """The tokenizer cuts silently. A text was cut if there is no room for more of it."""
+        full = (self._tokenizer(texts) == self._tokenizer([f"{text} a" for text in texts])).all(1)
+        return [text for text, is_full in zip(texts, full.tolist(), strict=True) if is_full]
 
 
 def _host(tensor: torch.Tensor) -> np.ndarray:

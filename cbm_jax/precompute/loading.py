@@ -1,8 +1,9 @@
 """Loading pretrained weights, or failing: random ones never stand in."""
 
 import hashlib
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -28,6 +29,19 @@ def pick_device(name: str | None) -> torch.device:
 def ready(model: Any, device: torch.device) -> None:
     """Prepare a model for inference. Convolutions are faster with their channels last."""
     model.eval().to(device, memory_format=torch.channels_last)
+
+
+def fastest_precision(model: Any) -> AbstractContextManager[None]:
+    """Within this, a transformer multiplies in bfloat16, if it is on a CPU that has that type.
+
+    Networks with batch normalisation stay in float32. Bfloat16 would change the features of CLIP
+    RN50 several times as much as those of a transformer.
+    """
+    has = getattr(torch.cpu, "get_capabilities", dict)()
+    is_faster = next(model.parameters()).is_cpu and (has.get("avx512_bf16") or has.get("amx_bf16"))
+    is_safe = not any(key.endswith("running_var") for key, _ in model.named_buffers())
+    is_allowed = not os.environ.get("CBM_JAX_FLOAT32")
+    return torch.autocast("cpu", torch.bfloat16, enabled=bool(is_faster and is_safe and is_allowed))
 
 
 @contextmanager

@@ -62,7 +62,8 @@ def known_rows(
             d if ok else None for d, ok in zip(digests, piece.entry.array("readable"), strict=True)
         )
 
-    known = ResultIndex(_pieces(store, plan, origin, plan.recipe), keys)
+    same = {*plan.recipe, "projected", "resize"} - {"per_class"}
+    known = ResultIndex(_pieces(store, plan, origin, same), keys)
 
     def copy(rows: range, parts: dict[str, np.ndarray]) -> None:
         for piece, items, places in known.find(rows, lambda row: _digest(store, row)):

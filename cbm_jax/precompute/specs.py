@@ -36,10 +36,33 @@ PRESETS = {
 
 @dataclass(frozen=True)
 class BackboneSpec:
-    """`LIBRARY:MODEL`, with its published weights or those in `checkpoint`."""
+    """A pretrained model that embeds pictures.
+
+    Attributes:
+        name: `LIBRARY:MODEL`.
+        checkpoint: its weights, if not the published ones.
+        projected: whether a backbone's features are taken after CLIP's last projection.
+        resize: an image–text model then sees only the middle of each picture: a square of its own
+            input size, once the shorter side has this many pixels.
+    """
 
     name: str
     checkpoint: Path | None = None
+    projected: bool = False
+    resize: int | None = None
+
+    @classmethod
+    def of(cls, origin: Json, checkpoint: Path | None = None) -> "BackboneSpec":
+        """The model that an entry's origin describes. `checkpoint` replaces the recorded one."""
+        if checkpoint is None and origin.get("checkpoint"):
+            checkpoint = Path(origin["checkpoint"])
+        return cls(origin["model"], checkpoint, "projected" in origin, origin.get("resize"))
+
+    @property
+    def options(self) -> Json:
+        """The settings beyond the model and its weights, for recipes and origins."""
+        chosen = {"projected": self.projected, "resize": self.resize}
+        return {key: value for key, value in chosen.items() if value}
 
     def parse(self) -> tuple[str, str]:
         """The library and the model. A name with no library is a hub name or a local folder."""
@@ -63,7 +86,10 @@ class BackboneSpec:
         recipe = (
             model_recipe(model) if library == "transformers" else {"model": model, "files": None}
         )
-        return {"model": f"{library}:{recipe['model']}", "files": files or recipe["files"]}
+        if self.projected and library != "open_clip":
+            raise CbmError(f"embed.projected is for the models of open_clip, unlike {self.name}.")
+        named = {"model": f"{library}:{recipe['model']}", "files": files or recipe["files"]}
+        return named | self.options
 
 
 class TokenShape(NamedTuple):

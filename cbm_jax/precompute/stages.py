@@ -1,6 +1,6 @@
 """The stages that fill a store. Each returns its entry, and loads a model only if work is left."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from cbm_jax.errors import CbmError, argument
 from cbm_jax.io.arrays import STORED_DTYPES
 from cbm_jax.io.concepts import ConceptSet
 from cbm_jax.io.listing import Images
-from cbm_jax.io.store.entry import Entry, Parts, PlannedEntry, Shard, require_same_model
+from cbm_jax.io.store.entry import Compute, Entry, Parts, PlannedEntry, Shard, require_same_model
 from cbm_jax.io.store.store import Store
 from cbm_jax.precompute.batching import (
     IMAGES_AT_ONCE,
@@ -46,6 +46,28 @@ def load_backbone(spec: BackboneSpec, device: str | None = None) -> "Backbone":
     return Backbone(spec, device)
 
 
+def from_stored_features(store: Store, spec: BackboneSpec, dtype: str) -> Compute | None:
+    """Computes CLIP's embeddings from its features, if the store has those: one matrix product."""
+    plain = replace(spec, projected=False)
+    if dtype != "float32" or spec.parse()[0] != "open_clip":
+        return None
+    if (features := store.plan("features", plain.recipe() | {"dtype": dtype}).finished()) is None:
+        return None
+    backbone = load_backbone(plain, "cpu")
+    require_same_model(
+        features.origin, backbone.origin, f"made {features.path}", "name a new store"
+    )
+    stored, readable = features.array("features"), features.array("readable")
+
+    def compute(rows: range, advance: Advance) -> Parts:
+        advance(len(rows))
+        at = slice(rows.start, rows.stop)
+        projected = backbone.project(stored[at]) * readable[at, None]
+        return {"features": projected, "readable": readable[at]}
+
+    return compute
+
+
 @dataclass(frozen=True)
 class Precompute:
     """Runs models over `images` into their `store`. Device, batch size and shard change no recipe.
@@ -72,7 +94,8 @@ class Precompute:
             lambda prepared: {"features": backbone.embed(prepared)},
             batch_size or IMAGES_AT_ONCE,
         )
-        compute = row_by_row(model, self.images, self.store, plan)
+        compute = from_stored_features(self.store, spec, dtype) if spec.projected else None
+        compute = compute or row_by_row(model, self.images, self.store, plan)
         return plan.fill(backbone.origin, len(self.store), compute, "Embedding images", self.shard)
 
     def annotate(

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from itertools import cycle
+from itertools import chain, cycle
 from pathlib import Path
 
 from rich.console import Group
@@ -58,12 +58,14 @@ def grids(summary: list[Json]) -> list[Grid]:
         "top5_changed": "changed by top 5",
         "not_reasons": "NOT reasons",
     }
+    columns = _with_published(columns)
     columns = {key: name for key, name in columns.items() if any(key in row for row in sparse)}
     cells = [[_marked(row), *(_cell(row, key) for key in columns)] for row in sparse]
     found = [Grid(f"Test {measure} in percent; {over}", ["method", *columns.values()], cells)]
 
     levels = [(row, at) for row in summary for at in ("high", "low") if f"accuracy_{at}" in row]
-    columns = {k: v for k, v in _GATED.items() if any(f"{k}_{at}" in row for row, at in levels)}
+    columns = _with_published(_GATED)
+    columns = {k: v for k, v in columns.items() if any(f"{k}_{at}" in row for row, at in levels)}
     cells = [[row["name"], at, *(_cell(row, f"{k}_{at}") for k in columns)] for row, at in levels]
     header = ["method", "level", *columns.values()]
     found.append(Grid(f"Gated methods on the test split, in percent; {over}", header, cells))
@@ -137,6 +139,12 @@ def plot_comparison(summary: list[Json], path: Path) -> None:
         percent_axis(axes.yaxis)
 
 
+def _with_published(columns: dict[str, str]) -> dict[str, str]:
+    """After each column, one for the figure that a paper gives for it."""
+    pairs = [((key, name), (f"published_{key}", "published")) for key, name in columns.items()]
+    return dict(chain.from_iterable(pairs))
+
+
 def _measure(summary: list[Json]) -> tuple[str, str, str]:
     """What the columns by NEC begin with, its short name, and what it measures."""
     has_several_labels = any("auroc_avg" in row for row in summary)
@@ -155,7 +163,7 @@ def _marked(row: Json) -> str:
 def _cell(row: Json, key: str) -> str:
     if row.get(key) is None:
         return "not reached" if key in row else "–"
-    deviation = row[f"{key}_std"]
+    deviation = row.get(f"{key}_std")
     return f"{100 * row[key]:.2f}" + ("" if deviation is None else f" ± {100 * deviation:.2f}")
 
 
@@ -165,6 +173,9 @@ def _notes(summary: list[Json]) -> Iterator[str]:
     for model in models:
         users = [row["name"] for row in summary if row["features"] == model]
         yield f"Features: {model}" + (f", for {'; '.join(users)}." if len(models) > 1 else ".")
+    for row in summary:
+        if row.get("chosen"):
+            yield f"Chosen on validation for {row['name']}: {row['chosen']}."
     if (targets := _targets(summary)) and targets != list(NEC_TARGETS):
         mean, listed = f"{_measure(summary)[1]}-avg", ", ".join(map(str, targets))
         yield f"{mean} is over NEC {listed}, and not the paper's six."

@@ -59,7 +59,7 @@ def _inches(size: tuple[int, int], grid: int, frame: Frame) -> tuple[float, floa
     if not grid:
         return 3.4 * size[0] / max(size), 3.4 * size[1] / max(size)
     side = max(_PATCH_INCHES * grid, 4.4)
-    scale = min(side / (min(size) if frame == "centre" else np.mean(size)), 2 * side / max(size))
+    scale = min(side / (np.mean(size) if frame == "whole" else min(size)), 2 * side / max(size))
     return size[0] * float(scale), size[1] * float(scale)
 
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from cbm_jax import devices
+from cbm_jax import devices, progress
 from cbm_jax.analyses.baselines import prefixed_warnings
 from cbm_jax.analyses.comparison import Comparison, compare_fitted, compare_seeds
 from cbm_jax.analyses.trials import ResultFolder
@@ -22,7 +22,7 @@ from cbm_jax.report.comparison import as_latex, as_markdown, plot_comparison
 from cbm_jax.runs.checkpoints import resumable
 from cbm_jax.runs.config import Config, config_of
 from cbm_jax.runs.data import load_data
-from cbm_jax.runs.fill import claim_out, sources_for, with_truth
+from cbm_jax.runs.fill import checked_stages, claim_out, sources_for, with_truth
 from cbm_jax.training.checkpoints import Checkpoints
 
 
@@ -87,10 +87,16 @@ def _train_claimed(
     config: Config, splits: Splits | None, checkpoints: Checkpoints | None
 ) -> Comparison:
     asked, out = config.compare, config.out and config.required("out")
-    rows = {name: _row_config(config, name) for name in asked.methods or asked.rows or METHODS}
+    rows = row_configs(config)
     if unused := [name for name in asked.rows if name not in rows]:
-        warn(f"Not run, as they are not among the methods: the rows {some(unused)}.")
+        progress.say(f"Not run, as they are not among the methods: the rows {some(unused)}.")
+    if unknown := [name for name in asked.published if name not in {*asked.rows, *METHODS}]:
+        raise CbmError(f"compare.published has figures of {some(unknown)}, which is no row.")
     optional = not (asked.methods or asked.rows)
+    for name, row in rows.items():  # so that a mistake shows before hours of embedding
+        if row.images and not splits:
+            with _as_row(name, ()):
+                checked_stages(row, () if optional else row.needs)
     ready: dict[str, tuple[Splits, ResultFolder | None]] = {}
     for name, row in rows.items():  # all first, so that a mistake shows before hours of training
         with _as_row(name, MissingDataError if optional else ()):
@@ -108,7 +114,9 @@ def _train_claimed(
     result = Comparison(summary=[], runs=[])
     for name, (data, folder) in ready.items():
         with _as_row(name, CbmError if optional else ()), prefixed_warnings(name):
-            result += compare_seeds(name, rows[name], data, asked.seeds, folder)
+            row, published = rows[name], asked.published.get(name, {})
+            found = compare_seeds(name, row, row.sweep.grid, data, asked.seeds, folder)
+            result += found.beside(published)
     if not result.summary and splits:
         raise CbmError("The data serves no method. The warnings say what each one lacks.")
     if not result.summary:
@@ -137,12 +145,20 @@ def _as_row(name: str, tolerated: type[CbmError] | tuple[()]) -> Iterator[None]:
         warn(f"Left out {name}: {error}")
 
 
+def row_configs(config: Config) -> dict[str, Config]:
+    """The config of each row that the comparison has, by the row's name."""
+    names = config.compare.methods or config.compare.rows or METHODS
+    return {name: _row_config(config, name) for name in names}
+
+
 def _row_config(config: Config, name: str) -> Config:
-    """`[train]` belongs to the config's own method; other methods start from their defaults."""
+    """`[train]` and `[sweep]` belong to the config's own method. Others start from defaults."""
     changes: dict[str, Any] = {"method": name} | dotted(config.compare.rows.get(name, {}))
     if store := changes.get("store"):
         changes["store"] = remote.local_copy(str(store))
-    values = config.model_dump(exclude_unset=True, exclude={"compare", "train"})
+    values = config.model_dump(exclude_unset=True, exclude={"compare", "train", "sweep"})
+    for key in {key.partition(".")[0] for key in changes} & {"concepts", "class_names"}:
+        values.pop(key, None)  # a file replaces the config's, however each is given
     if changes["method"] == config.method:
-        values["train"] = config.train.model_dump(exclude_unset=True)
+        values |= config.model_dump(exclude_unset=True, include={"train", "sweep"})
     return validated(Config, with_changes(values, changes), f"The comparison's row {name!r}")

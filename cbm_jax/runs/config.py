@@ -37,6 +37,7 @@ _KEY_OF_OPTION = {
     "prompts": "annotate.prompts",
     "nec": "head.nec",
 }
+NO_DETECTOR = "none"
 _MODEL_KEYS = ("embed.backbone", "annotate.detector", "encode.model")
 
 
@@ -64,6 +65,7 @@ Paths = Annotated[str | Annotated[list[str], Field(min_length=1)], BeforeValidat
 class EmbedSettings(Settings):
     backbone: str | None = None
     checkpoint: Path | None = None
+    projected: bool = False
     dtype: Literal["float32", "float16", "bfloat16"] = "float32"
     crops: NonNegativeInt = 2
     token_grid: PositiveInt | None = None
@@ -82,6 +84,8 @@ class AnnotateSettings(Settings):
 class EncodeSettings(Settings):
     model: str | None = None
     checkpoint: Path | None = None
+    resize: PositiveInt | None = None
+    per_class: PositiveInt | None = None
     grid: int = Field(default=3, ge=1, le=16)
     mode: PatchMode = "crops"
     template: str = Field(default="{}", pattern=r"\{\}")
@@ -110,10 +114,17 @@ class SweepSettings(Settings):
         return dotted(grid) if isinstance(grid, Mapping) else grid
 
 
+Published = dict[
+    Annotated[str, Field(pattern=r"^(anec_(\d+|avg)|(accuracy|active)_(high|low))$")],
+    Annotated[float, Field(ge=0, le=100)],
+]
+
+
 class CompareSettings(Settings):
     methods: list[str] = Field(default_factory=list)
     seeds: list[NonNegativeInt] = Field(default=[0, 1, 2], min_length=1)
     rows: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    published: dict[str, Published] = Field(default_factory=dict)
 
     @field_validator("methods", "seeds")
     @classmethod
@@ -151,16 +162,31 @@ class Config(Experiment):
     def backbone(self) -> BackboneSpec:
         preset = PRESETS[self.preset]
         name = preset.vision_language if self.embed.backbone == "clip" else self.embed.backbone
-        return BackboneSpec(name or preset.backbone, self.embed.checkpoint)
+        return BackboneSpec(name or preset.backbone, self.embed.checkpoint, self.embed.projected)
 
     @property
     def encoder(self) -> BackboneSpec:
         name = self.encode.model or PRESETS[self.preset].vision_language
-        return BackboneSpec(name, self.encode.checkpoint)
+        return BackboneSpec(name, self.encode.checkpoint, resize=self.encode.resize)
 
     @property
     def detector(self) -> str:
         return self.annotate.detector or PRESETS[self.preset].detector
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        """What the store must have. Without a detector, the classes' lists come with the texts."""
+        if self.detector != NO_DETECTOR:
+            return self.train.needs
+        if "labels" in self.train.required:
+            raise CbmError(f'These settings of {self.method} need a detector, and it is "none".')
+        return tuple(dict.fromkeys("texts" if n == "labels" else n for n in self.train.needs))
+
+    @property
+    def uses(self) -> tuple[str, ...]:
+        """What is taken from the store if it is there."""
+        of_a_detector = ("labels", "crops") if self.detector == NO_DETECTOR else ()
+        return tuple(role for role in self.train.uses if role not in of_a_detector)
 
     @property
     def truth_files(self) -> list[Path]:

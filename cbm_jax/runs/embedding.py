@@ -89,9 +89,7 @@ def photo_reader(origin: Origin, checkpoint: Path | None, device: str | None) ->
             "The model was trained on imported features, so its backbone is not known. Compute the "
             "image's features as you did those, and call model.explain(features)."
         )
-    if checkpoint is None and recorded.get("checkpoint"):
-        checkpoint = Path(recorded["checkpoint"])
-    reader = _READERS[origin.field](BackboneSpec(recorded["model"], checkpoint), device, origin)
+    reader = _READERS[origin.field](BackboneSpec.of(recorded, checkpoint), device, origin)
     way_out = f"give {argument('checkpoint')}"
     require_same_weights(recorded, reader.origin, "the model was trained on", way_out)
     if changed := changed_preprocessing(recorded, reader.origin):

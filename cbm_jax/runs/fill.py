@@ -59,7 +59,7 @@ def sources_for(
 
     `approve` sees the images' store before any stage does.
     """
-    needs = config.train.needs if needs is None else needs
+    needs = config.needs if needs is None else needs
     if config.images is None:
         if not Store.exists(config.store_path) and config.store is None:
             raise CbmError(
@@ -73,19 +73,13 @@ def sources_for(
         raise CbmError(
             f"[use] chooses among a store's entries, so it cannot go with {argument('images')}."
         )
-    if {"labels", "texts"} & set(needs) and not config.class_attributes:
-        config.required("concepts")
-    stages = Stages(config)
+    stages = checked_stages(config, needs)
     if approve:
         approve(stages.store)
-    if {"labels", "texts"} & set(needs):
-        lists = stages.concepts.class_concepts  # a mismatch shows before any model runs
-        if config.head.own_concepts and not lists and "truth" not in needs:
-            raise no_own_concepts()
     truth = _truth(config, stages.store, needs, stages.images.tables)
     parts, places = _parts_and_places(config, stages.store, needs)
     entries = stages.embed(needs)
-    if "labels" in needs or ("labels" in config.train.uses and config.concepts):
+    if "labels" in needs or ("labels" in config.uses and config.concepts):
         entries["labels"] = detections = stages.annotate()
         if detections and _wants_crops(config):
             entries["crops"] = stages.crop(detections)
@@ -95,6 +89,18 @@ def sources_for(
     return Sources(stages.store, features, **entries, truth=truth, parts=parts, places=places)
 
 
+def checked_stages(config: Config, needs: Collection[str]) -> "Stages":
+    """The images' store, once the concepts are known to suit it. No pretrained model is run."""
+    reads_concepts = bool({"labels", "texts"} & set(needs))
+    if reads_concepts and not (config.class_attributes or Store.exists(config.store_path)):
+        config.required("concepts")
+    stages = Stages(config)
+    lists = reads_concepts and stages.concepts.class_concepts
+    if reads_concepts and config.head.own_concepts and not lists and "truth" not in needs:
+        raise no_own_concepts()
+    return stages
+
+
 def embed(config: Config, shard: Shard = (0, 1)) -> list[Entry | None]:
     """All the embeddings that the method needs, and those of crops if the store has detections."""
     stages, detections = Stages(config, shard), None
@@ -102,13 +108,13 @@ def embed(config: Config, shard: Shard = (0, 1)) -> list[Entry | None]:
         wanted = Wanted(config.use.labels)
         detections = choose_entry(stages.store, ("detections",), wanted, "use.labels")
     _parts_and_places(config, stages.store, ())
-    entries = list(stages.embed(config.train.needs).values())
+    entries = list(stages.embed(config.needs).values())
     return entries if detections is None else [*entries, stages.crop(detections)]
 
 
 def stored_sources(config: Config, needs: Collection[str] | None = None) -> Sources:
     """The store's entries, which must agree with whatever the config says about their making."""
-    store, needs = Store(config.store_path), config.train.needs if needs is None else needs
+    store, needs = Store(config.store_path), config.needs if needs is None else needs
     recipes = _stated_recipes(config, store, needs)
     wanted = {role: Wanted(None, recipe) for role, recipe in recipes.items()}
     wanted |= {role: Wanted(name) for role, name in config.use if name}
@@ -117,9 +123,7 @@ def stored_sources(config: Config, needs: Collection[str] | None = None) -> Sour
     has_truth = config.truth or config.use.truth or store.entries("truth")
     if "truth" in needs and not has_truth and store.entries("labels"):
         needs = ["labels" if role == "truth" else role for role in needs]  # imported, so trusted
-    sources = find_sources(
-        store, set(needs) - {"truth"}, set(config.train.uses) - {"truth"}, wanted
-    )
+    sources = find_sources(store, set(needs) - {"truth"}, set(config.uses) - {"truth"}, wanted)
     parts, places = _parts_and_places(config, store, needs)
     return sources._replace(truth=_truth(config, store, needs), parts=parts, places=places)
 
@@ -165,7 +169,7 @@ class Stages:
             grid, mode = config.encode.grid, config.encode.mode
             entries["patches"] = encoder.embed_patches(self.images, grid, mode)
         if _EMBEDDINGS in needs or config.use.features == _EMBEDDINGS:
-            entries[_EMBEDDINGS] = encoder.embed_images(self.images)
+            entries[_EMBEDDINGS] = encoder.embed_images(self.images, config.encode.per_class)
         if "features" in needs and config.use.features != _EMBEDDINGS:
             entries["features"] = self._precompute.embed(
                 config.backbone, settings.dtype, settings.batch_size
@@ -198,6 +202,11 @@ def _vocabulary(config: Config, store: Store) -> Vocabulary:
     if config.class_attributes:
         names = local_path(config.concepts) if config.concepts else None
         return read_hierarchy(local_path(config.class_attributes), names, store.classes)
+    if config.concepts is None:  # the store's own, if it has just one set
+        recipes = [entry.recipe for entry in store.entries("detections", "texts")]
+        held = [Vocabulary(recipe["concepts"], recipe["class_concepts"]) for recipe in recipes]
+        if held and all(vocabulary == held[0] for vocabulary in held):
+            return held[0]
     return read_concepts(local_path(config.required("concepts"))).vocabulary(store.classes)
 
 
@@ -222,7 +231,7 @@ def _truth(
             f"truth_majority changes true labels as they are read. Give {argument('truth')}."
         )
     if "truth" not in needs and not config.use.truth:
-        return newest_truth(store) if "truth" in config.train.uses else None
+        return newest_truth(store) if "truth" in config.uses else None
     entry = choose_entry(store, ("truth",), Wanted(config.use.truth), "use.truth")
     if entry is None:
         raise missing(store, "truth")
@@ -237,9 +246,7 @@ def _parts_and_places(
     Those of the config's files, or else those that the store has kept, if training uses them.
     """
     parts, places = None, None
-    uses_parts = "parts" in config.train.uses and bool(
-        {"tokens", "texts"} & set(config.train.needs)
-    )
+    uses_parts = "parts" in config.uses and bool({"tokens", "texts"} & set(config.needs))
     if uses_parts and config.concepts and not config.class_attributes:
         parts = store_parts(store, read_concepts(local_path(config.concepts)).parts)
     elif uses_parts:
@@ -258,7 +265,7 @@ def learns_from_places(config: Config, needs: Collection[str]) -> bool:
 
     True places are for judging. They go into training only if asked for, or with true labels.
     """
-    return "places" in needs or ("places" in config.train.uses and "truth" in needs)
+    return "places" in needs or ("places" in config.uses and "truth" in needs)
 
 
 def _stated_recipes(config: Config, store: Store, needs: Collection[str]) -> dict[str, Json]:
@@ -270,10 +277,12 @@ def _stated_recipes(config: Config, store: Store, needs: Collection[str]) -> dic
 
     preset = "preset" in config.model_fields_set
     recipes = {
-        "features": stated("embed", "dtype"),
+        "features": stated("embed", "dtype") | {"projected": config.embed.projected or None},
         "labels": stated("annotate", "prompts", "floor"),
         "crops": {"per_image": config.embed.crops} if stated("embed", "crops") else {},
-        _EMBEDDINGS: stated("embed", "dtype"),
+        _EMBEDDINGS: stated("embed", "dtype")
+        | stated("encode", "resize")
+        | {"per_class": config.encode.per_class},
         "patches": stated("encode", "grid", "mode"),
         "texts": stated("encode", "template"),
         "tokens": {
@@ -290,7 +299,7 @@ def _stated_recipes(config: Config, store: Store, needs: Collection[str]) -> dic
     if preset or stated("annotate", "detector"):
         recipes["labels"] |= model_recipe(config.detector)
     if preset or stated("encode", "model", "checkpoint"):
-        recipes[_EMBEDDINGS] |= config.encoder.recipe()
+        recipes[_EMBEDDINGS] |= {"resize": None} | config.encoder.recipe()
     if (config.concepts or config.class_attributes) and {"labels", "texts"} & set(needs):
         vocabulary = _vocabulary(config, store)
         recipes["texts"] |= vocabulary._asdict()
@@ -300,7 +309,7 @@ def _stated_recipes(config: Config, store: Store, needs: Collection[str]) -> dic
 
 
 def _wants_crops(config: Config) -> bool:
-    if "crops" not in config.train.uses or config.use.features == _EMBEDDINGS:
+    if "crops" not in config.uses or config.use.features == _EMBEDDINGS:
         return False
     if getattr(config.train, "labels", "detector") != "detector":  # only it labels crops
         return False

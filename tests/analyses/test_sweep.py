@@ -105,5 +105,6 @@ def test_a_bad_grid_is_refused_before_any_run(tmp_path, planted_store, grid, mes
 )
 def test_the_ablation_configs_vary_one_setting_of_the_cub_config(name, key):
     config, cub = (read_config(ROOT / "configs" / f"{n}.toml", {}) for n in (f"cub_{name}", "cub"))
-    assert config.model_dump(exclude={"sweep"}) == cub.model_dump(exclude={"sweep"})
+    studies = {"sweep", "compare"}
+    assert config.model_dump(exclude=studies) == cub.model_dump(exclude=studies)
     assert list(study.plan_sweep(config, config.sweep.grid, None)[0].values) == [key, "seed"]

@@ -102,7 +102,7 @@ def test_labo_keeps_telling_concepts_and_its_head_is_a_softmax(scenes):
         class_attributes=[np.isin(np.arange(30), listed) for listed in lists],
         concept_labels=None,
     )
-    model = fit(data, "labo", coverage=0.1, epochs=100)
+    model = fit(data, "labo", fraction=0.5, coverage=0.1, epochs=100)
     assert sorted(model.concepts) == sorted(f"trait {k}" for k in range(18) if k % 3)
     module = model.module("dense")
     weight = np.asarray(module.head.weight[...] * module.inverse_std[...])

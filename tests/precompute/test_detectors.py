@@ -5,7 +5,7 @@ import pytest
 from helpers import paint_images
 from PIL import Image
 
-from cbm_jax import CbmError, CbmWarning
+from cbm_jax import CbmError
 
 pytest.importorskip("transformers")
 
@@ -146,7 +146,7 @@ def test_owl_matches_the_librarys_own_post_processing(tmp_path, family, threshol
 
 def test_owl_names_the_concepts_that_it_cannot_read_whole(tmp_path):
     detector = load_detector(tiny_models.owl(tmp_path), ["fin", "a much longer phrase"], "cpu")
-    with pytest.warns(CbmWarning, match="first 14 tokens of 'a much longer phrase'"):
+    with pytest.raises(CbmError, match="first 14 tokens of 'a much longer phrase'"):
         detect(detector, [noise(40, 40)], Prompt((0, 1)))
 
 

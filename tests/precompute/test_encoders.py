@@ -1,6 +1,9 @@
 """Image–text embeddings, against the libraries' own forward passes."""
 
 import json
+import shutil
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,9 +17,12 @@ import tiny_encoders  # noqa: E402
 
 import cbm_jax  # noqa: E402
 from cbm_jax.data.grid import patch_corners  # noqa: E402
+from cbm_jax.io.store.images import store_images  # noqa: E402
+from cbm_jax.io.store.sources import open_images  # noqa: E402
 from cbm_jax.io.store.store import Store  # noqa: E402
-from cbm_jax.precompute.embeddings import encode_patches, open_encoder, prepare_patches  # noqa: E402
+from cbm_jax.precompute.embeddings import Embedder, encode_patches, open_encoder, prepare_patches  # noqa: E402
 from cbm_jax.precompute.specs import BackboneSpec  # noqa: E402
+from cbm_jax.precompute.stages import Precompute, load_backbone  # noqa: E402
 
 PICTURE = Image.fromarray(np.random.default_rng(0).integers(256, size=(40, 60, 3), dtype=np.uint8))
 
@@ -41,7 +47,7 @@ def test_images_and_texts_are_those_of_the_whole_model(folder):
     images = encoder.images([encoder.prepare(PICTURE)])
     np.testing.assert_allclose(unit(images), peer.image_embeds, atol=1e-5)
     np.testing.assert_allclose(unit(encoder.texts(texts)), peer.text_embeds, atol=1e-5)
-    with pytest.warns(cbm_jax.CbmWarning, match="only the beginning of 'xxx"):
+    with pytest.raises(cbm_jax.CbmError, match="only the beginning of 'xxx"):
         encoder.texts(["short", "x" * 40])
 
 
@@ -57,6 +63,29 @@ def test_a_patch_is_the_embedding_of_its_cell_of_what_the_encoder_sees(folder):
     )
 
 
+def test_resizing_shows_the_encoder_the_middle_of_the_picture(folder):
+    """A picture whose shorter side has 40 pixels already, of which the model takes 32."""
+    plain, middle = (open_encoder(BackboneSpec(folder, resize=size)) for size in (None, 40))
+    top_right = patch_corners(PICTURE.size, 2, middle.frame)[1] * [60, 40, 60, 40]
+    np.testing.assert_allclose(top_right, (30, 4, 46, 20))
+    assert torch.equal(middle.prepare(PICTURE), plain.prepare(PICTURE.crop((14, 4, 46, 36))))
+    assert torch.equal(
+        middle.prepare_grid(PICTURE, 2)[1], plain.prepare(PICTURE.crop((30, 4, 46, 20)))
+    )
+    assert BackboneSpec.of(middle.origin).resize == 40
+
+
+def test_bfloat16_is_used_where_the_processor_has_it_and_changes_little(folder, monkeypatch):
+    encoder = open_encoder(BackboneSpec(folder))
+    exact = encoder.images([encoder.prepare(PICTURE)])
+    monkeypatch.delenv("CBM_JAX_FLOAT32")
+    for has_it in (False, True):
+        monkeypatch.setattr(torch.cpu, "get_capabilities", partial(dict, avx512_bf16=has_it))
+        found = encoder.images([encoder.prepare(PICTURE)])
+        assert (found != exact).any() == has_it
+        assert (unit(found) @ unit(exact).T).item() > 0.999
+
+
 def test_pooled_tokens_belong_to_their_region(folder):
     encoder = open_encoder(BackboneSpec(folder))
     plain = Image.new("RGB", (32, 32), "grey")
@@ -70,7 +99,7 @@ def test_pooled_tokens_belong_to_their_region(folder):
         encoder.regions(prepared, 5)
 
 
-def test_open_clip_embeds_as_its_own_model_does(tmp_path):
+def tiny_pair(tmp_path):
     open_clip = pytest.importorskip("open_clip")
     config = {
         "embed_dim": 8,
@@ -81,16 +110,44 @@ def test_open_clip_embeds_as_its_own_model_does(tmp_path):
     open_clip.add_model_config(tmp_path / "tiny-pair.json")
     peer, _, transform = open_clip.create_model_and_transforms("tiny-pair")
     torch.save(peer.eval().state_dict(), tmp_path / "weights.pt")
+    return open_clip, peer, transform
+
+
+def test_open_clip_embeds_as_its_own_model_does(tmp_path):
+    open_clip, peer, transform = tiny_pair(tmp_path)
     encoder = open_encoder(BackboneSpec("open_clip:tiny-pair", tmp_path / "weights.pt"))
     with torch.no_grad():
         image = peer.encode_image(transform(PICTURE)[None])
-        text = peer.encode_text(open_clip.get_tokenizer("tiny-pair")(["a wing"]))
+        text = peer.encode_text(open_clip.get_tokenizer("tiny-pair")(["a long red wing", "wing"]))
     whole, cells = encoder.regions([encoder.prepare(PICTURE)], 2)
     np.testing.assert_allclose(whole, image, atol=1e-5)
-    np.testing.assert_allclose(encoder.texts(["a wing"]), text, atol=1e-5)
+    np.testing.assert_allclose(encoder.texts(["a long red wing", "wing"]), text, atol=1e-5)
     assert cells.shape == (1, 4, 8)
-    with pytest.warns(cbm_jax.CbmWarning, match="only the beginning"):
+    with pytest.raises(cbm_jax.CbmError, match="only the beginning"):
         encoder.texts(["one two three four five six seven"])
+
+
+def test_clips_embeddings_come_from_its_stored_features_without_a_second_pass(tmp_path):
+    _, peer, transform = tiny_pair(tmp_path)
+    images = open_images(str(paint_images(tmp_path / "photos", 4)))
+    store = store_images(images, tmp_path / "store")
+    spec = BackboneSpec("open_clip:tiny-pair", tmp_path / "weights.pt")
+    with torch.no_grad():
+        pixels = torch.stack([transform(images.open(row)) for row in range(len(store))])
+        expected = peer.encode_image(pixels)
+    few = Embedder(store, spec).embed_images(images, per_class=1)
+    chosen = np.array(few.array("readable"))
+    assert store.labels[chosen].tolist() == [0, 1, 2]
+    assert np.flatnonzero(chosen).max() < store.sizes["train"]
+    np.testing.assert_allclose(few.array("features")[chosen], expected[chosen], atol=1e-5)
+
+    assert Precompute(images, store).embed(spec).array("features").shape == (12, 64)
+    shutil.rmtree(tmp_path / "photos")
+    projected = Precompute(images, store).embed(replace(spec, projected=True))
+    for entry in (projected, Embedder(store, spec).embed_images(images)):
+        np.testing.assert_allclose(entry.array("features"), expected, atol=1e-5)
+    backbone = load_backbone(BackboneSpec.of(projected.origin))
+    np.testing.assert_allclose(backbone.embed(pixels), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("mode", ["crops", "tokens"])

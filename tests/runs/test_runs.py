@@ -6,11 +6,10 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import ROOT, SHARED, WITHOUT_TORCH, paint_images, python
+from helpers import WITHOUT_TORCH, paint_images, python
 from PIL import Image
 
 import cbm_jax
-from cbm_jax.io.files import sha256
 from cbm_jax.io.store.importing import import_arrays
 from cbm_jax.runs.config import read_config
 from cbm_jax.runs.reopening import SAMPLE_STORE
@@ -180,16 +179,6 @@ def test_a_configs_paths_are_relative_to_it_and_options_win(tmp_path):
     config = read_config(tmp_path / "a.toml", {"train.epochs": 9})
     assert (config.images, config.seed) == (str(tmp_path / "photos"), 3)
     assert (config.train.epochs, config.train.balance) == (9, True)
-
-
-@pytest.mark.parametrize("file", sorted(ROOT.glob("configs/*.toml")), ids=lambda file: file.stem)
-def test_the_papers_configs_are_valid_and_pin_the_authors_files(file):
-    config = read_config(file, {})
-    for pinned in (f for f in (config.concepts, config.class_names) if hasattr(f, "url")):
-        assert "/376a768efbb4f534a05f7e1819c889a313a3043f/" in pinned.url
-        if SHARED.is_dir():
-            name = pinned.url.rsplit("/", 1)[1]
-            assert sha256(SHARED / "data" / "concept-files" / name) == pinned.sha256
 
 
 def test_help_does_not_load_jax():

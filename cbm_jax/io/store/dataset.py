@@ -83,7 +83,8 @@ def find_sources(
         if role in needs or role in uses:
             of_encoder = role in ("texts", "patches") and "embeddings" in found
             model = found["embeddings"].recipe if of_encoder else {}
-            choose(role, {key: model[key] for key in ("model", "files") if key in model})
+            shared = ("model", "files", "resize") if role == "patches" else ("model", "files")
+            choose(role, {key: model.get(key) for key in shared if model})
     features = found.pop("features", None) or found["embeddings"]
     if "crops" in uses and "labels" in found:
         recipe = {"features": features.name, "detections": found["labels"].name}

@@ -56,6 +56,8 @@ def splits_of(sources: Sources) -> Splits:
 def readable_rows(sources: Sources) -> dict[str, np.ndarray]:
     """For each split, its rows whose images could be decoded."""
     store, readable = sources.store, np.asarray(sources.features.array("readable"))
+    if sources.features.recipe.get("per_class"):
+        raise CbmError("The model reads the embedding of every image. Leave out encode.per_class.")
     if sources.tokens:
         readable = readable & sources.tokens.array("readable")
     if not readable.all():
@@ -83,6 +85,11 @@ def all_rows(sources: Sources) -> ConceptData:
     )
     data = data.with_(
         sources={name: entry.array(_ARRAYS[name]) for name, entry in entries.items()},
+        known_rows={
+            name: np.asarray(entry.array("readable"))
+            for name, entry in entries.items()
+            if entry.recipe.get("per_class")
+        },
         origins={name: _origin(entry) for name, entry in entries.items()},
         annotations=sources.labels and StoredAnnotations(sources.labels, sources.crops),
         truth=sources.truth and StoredTruth(sources.truth),

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import torch
 
-from cbm_jax.errors import some, warn
+from cbm_jax.errors import CbmError, some
 from cbm_jax.precompute.detectors.base import Detector, Request
 
 _TEXT_BATCH = 256
@@ -25,9 +25,12 @@ class OwlVit(Detector):
         limit = self.model.config.text_config.max_position_embeddings
         lengths = map(len, tokenizer(concepts, verbose=False)["input_ids"])
         if cut := [c for c, length in zip(concepts, lengths, strict=True) if length > limit]:
-            warn(f"The detector reads only the first {limit - 2} tokens of {some(cut)}.")
+            raise CbmError(
+                f"The detector would read only the first {limit - 2} tokens of {some(cut)}. "
+                "Shorten them."
+            )
         tokens = tokenizer(
-            concepts, padding="max_length", truncation=True, max_length=limit, return_tensors="pt"
+            concepts, padding="max_length", max_length=limit, return_tensors="pt"
         ).to(self.model.device)
         batches = zip(
             *(tokens[k].split(_TEXT_BATCH) for k in ("input_ids", "attention_mask")), strict=True
