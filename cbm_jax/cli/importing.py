@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from cbm_jax.errors import CbmError
+from cbm_jax.cli import options as o
+from cbm_jax.errors import CbmError, some
 from cbm_jax.io.remote import with_urls
 
 
@@ -58,6 +59,12 @@ def import_(
     truth: Annotated[
         Path | None, typer.Option(help="True concept labels, with gaps: a CSV, or CUB's folder.")
     ] = None,
+    changes: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set", metavar="KEY=VALUE", help="table.*, pixel_bits or truth_majority. Repeatable."
+        ),
+    ] = None,
 ) -> None:
     """Bring your own arrays, annotations or true concept labels into a store.
 
@@ -88,9 +95,17 @@ def import_(
         raise CbmError("A store's rows are either arrays or --images. Give one of them.")
     if annotations and not concepts:
         raise CbmError("--annotations needs --concepts: the lists by class that made them.")
+    config = o.configure(None, changes)
+    usable = {"table": images or truth, "pixel_bits": images, "truth_majority": truth}
+    is_idle = {f"--set {key}": not usable.get(key) for key in sorted(config.model_fields_set)}
+    is_idle["--concepts"] = bool(concepts) and not (has_arrays or annotations)
+    is_idle["--class-names"] = bool(class_names) and not (has_arrays or images)
+    is_idle["--dtype"] = dtype != Dtype.float32 and not has_arrays
+    if idle := [option for option in is_idle if is_idle[option]]:
+        raise CbmError(f"{some(idle)} would have no effect on this import. Leave that out.")
     by_class = read_concepts(concepts) if annotations and concepts else None
     classes = read_names(class_names) if class_names else None
-    pictures = open_images(images, classes) if images else None
+    pictures = open_images(images, classes, config.table, config.pixel_bits) if images else None
     if has_arrays:
         arrays = read_bundle(data, (), ARRAY_NAMES) if data else {}
         arrays |= {name: read_array(source) for name, source in named.items() if source}
@@ -100,7 +115,7 @@ def import_(
         made = store_images(pictures, store) if pictures else Store(store)
     sizes = ", ".join(f"{size:,} {split}" for split, size in made.sizes.items() if size)
     typer.echo(with_urls(f"{store} holds {len(made.classes):,} classes and these rows: {sizes}"))
-    entries = [store_truth(made, truth)] if truth else []
+    entries = [store_truth(made, truth, None, config.table, config.truth_majority)] if truth else []
     if annotations and by_class:
         entries.append(store_annotations(made, annotations, by_class, pictures))
     for entry in entries:

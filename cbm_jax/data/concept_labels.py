@@ -74,16 +74,15 @@ class MatchedLabels(NamedTuple):
 
     @classmethod
     def of(cls, labels: ConceptLabels, concepts: list[str]) -> "MatchedLabels":
-        """Match by name. As many columns under wholly other names are matched by position."""
+        """Match by name, and never by position."""
         index = {concept_key(name): i for i, name in enumerate(labels.names)}
         columns = np.array([index.get(concept_key(name), -1) for name in concepts])
         if (columns < 0).all() and len(concepts) == len(labels.names):
-            warn(
-                f"The labels name none of the concepts, so they are matched by position: "
-                f"{labels.names[0]!r} is taken as {concepts[0]!r}."
+            raise CbmError(
+                f"The labels are of {some(labels.names, 3)}, and the concepts are "
+                f"{some(concepts, 3)}. Give both the same names."
             )
-            columns = np.arange(len(concepts))
-        elif unknown := [name for name, at in zip(concepts, columns, strict=True) if at < 0]:
+        if unknown := [name for name, at in zip(concepts, columns, strict=True) if at < 0]:
             warn(f"There are no labels of {some(unknown, 3)} to compare with.")
         return cls(labels, columns)
 

@@ -60,6 +60,11 @@ def name_classes(classes: np.ndarray, names: list[str] | None) -> list[Any]:
             f"{len(names)} class names stand for the labels 0 to {len(names) - 1}, but the labels "
             f"run from {classes[0]} to {classes[-1]}."
         )
+    if len(classes) == len(names) - 1 == classes[-1] + 1:
+        raise CbmError(
+            f"{len(names)} class names are given for the labels 0 to {classes[-1]}. If "
+            f"{names[0]!r} is a heading, remove it; otherwise remove {names[-1]!r}."
+        )
     if unused := np.delete(np.array(names, object), classes).tolist():
         warn(f"No row has the class {some(unused)}. Check that label 0 is {names[0]!r}.")
     return name_codes([str(label) for label in classes], [names[label] for label in classes])

@@ -100,8 +100,9 @@ def class_key(name: str) -> str:
 
 
 def label_key(name: str) -> str:
-    """Equal for labels that differ only in case or underscores."""
-    return " ".join(name.translate(_FULL_WIDTH).casefold().replace("_", " ").split())
+    """Equal for labels that differ only in case, underscores or a final full stop or comma."""
+    words = name.translate(_FULL_WIDTH).casefold().replace("_", " ").split()
+    return " ".join(words).rstrip(".,; ") or name
 
 
 def match_classes(

@@ -1,6 +1,5 @@
 """Users' arrays: NumPy, safetensors and PyTorch files. None of them can run code."""
 
-import re
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ import numpy as np
 from safetensors import safe_open
 
 from cbm_jax.data.limits import require_memory
+from cbm_jax.data.splits import SPLIT_OF_NAME
 from cbm_jax.errors import CbmError, some, warn
 from cbm_jax.io import torch_files
 
@@ -24,7 +24,7 @@ STORED_DTYPES: dict[str, np.dtype] = {
     "bfloat16": np.dtype(ml_dtypes.bfloat16),
 }
 _SUFFIXES = (".npy", ".safetensors", *torch_files.SUFFIXES)
-_EVALUATOR_NAME = re.compile(r"(train|val|test)_(activations|labels)")
+_ARRAY_OF_WORD = {"x": "X", "activations": "X", "y": "y", "labels": "y", "c": "C"}
 _MAP_IT = "Save each array as an .npy file, which is read in parts."
 
 
@@ -53,7 +53,7 @@ def read_bundle(
 ) -> dict[str, np.ndarray]:
     """Named arrays from one file, or from a folder with a file for each.
 
-    The ANEC-evaluator's `SPLIT_activations` and `SPLIT_labels` are `X_SPLIT` and `y_SPLIT`.
+    `x_valid` is `X_val`, and the ANEC-evaluator's `test_labels` is `y_test`, and so on.
     """
     with _opening(path):
         held = list(_in_folder(path) if path.is_dir() else _loaders(path).items())
@@ -77,8 +77,11 @@ def _in_folder(folder: Path) -> Iterator[tuple[str, Callable[[], np.ndarray]]]:
 
 
 def _usual_name(name: str) -> str:
-    match = _EVALUATOR_NAME.fullmatch(name)
-    return f"{'y' if match[2] == 'labels' else 'X'}_{match[1]}" if match else name
+    first, _, second = name.lower().partition("_")
+    for array, split in ((first, second), (second, first)):
+        if array in _ARRAY_OF_WORD and split in SPLIT_OF_NAME:
+            return f"{_ARRAY_OF_WORD[array]}_{SPLIT_OF_NAME[split]}"
+    return name
 
 
 def _loaders(path: Path) -> Loaders:

@@ -6,12 +6,12 @@ import numpy as np
 
 from cbm_jax.data.groups import groups_by_name
 from cbm_jax.data.names import tidy
-from cbm_jax.errors import CbmError, some, warn
+from cbm_jax.errors import CbmError, some
 from cbm_jax.io.files import read_text
-from cbm_jax.io.image_tables import require_files
 from cbm_jax.io.images import ImageFolder
 from cbm_jax.io.listing import Found, arrange
-from cbm_jax.io.truth import TrueLabels
+from cbm_jax.io.pictures import open_file, stored_frame
+from cbm_jax.io.truth import TrueLabels, TruePlaces
 
 _NOT_VISIBLE = 1  # the lowest of an annotator's four certainties
 
@@ -28,9 +28,9 @@ def cub_root(folder: Path) -> Path | None:
 
 def read_cub(root: Path, class_names: list[str] | None = None) -> ImageFolder:
     """The official split, with the classes in the order of their numbers."""
-    names = read_numbered(root / "classes.txt")
+    names = _read_numbered(root / "classes.txt")
     paths, labels, in_train = (
-        read_numbered(root / f"{name}.txt")
+        _read_numbered(root / f"{name}.txt")
         for name in ("images", "image_class_labels", "train_test_split")
     )
     classes = {str(number): name for number, name in names.items()}
@@ -44,15 +44,13 @@ def read_cub(root: Path, class_names: list[str] | None = None) -> ImageFolder:
         Found(splits[in_train[n]], classes[labels[n]], f"images/{paths[n]}")
         for n in sorted(paths, key=paths.__getitem__)
     ]
-    require_files(root, found, root / "images.txt")
-    trained = {image.label for image in found if image.split == "train"}
-    if empty := [name for name in names.values() if name not in trained]:
-        warn(f"{root} has no training images of {some(empty)}.")
-    kept = [name for name in names.values() if name in trained]
-    return ImageFolder(*arrange(found, kept, class_names, root), root=root, base=root)
+    if missing := [image.id for image in found if not (root / image.id).is_file()]:
+        raise CbmError(f"{root} lacks {some(missing, 3)}, which images.txt lists. Unpack it again.")
+    listing = arrange(found, list(names.values()), class_names, root)
+    return ImageFolder(*listing, root=root, base=root)
 
 
-def read_numbered(path: Path) -> dict[int, str]:
+def _read_numbered(path: Path) -> dict[int, str]:
     """Lines of a number and then a value, in the order of the numbers."""
     values: dict[int, str] = {}
     for line, text in enumerate(read_text(path).split("\n"), 1):
@@ -77,7 +75,7 @@ def read_attributes(root: Path, keep_invisible_marks: bool = False) -> TrueLabel
     places = [folder / "attributes.txt" for folder in (root / "attributes", root, root / "..")]
     if (names_file := next(filter(Path.is_file, places), None)) is None:
         raise CbmError(f"There is no attributes.txt in or beside {root}. Copy it from the archive.")
-    images, names = read_numbered(root / "images.txt"), read_numbered(names_file)
+    images, names = _read_numbered(root / "images.txt"), _read_numbered(names_file)
     path = root / "attributes" / "image_attribute_labels.txt"
     try:  # a few lines have a sixth field, before the time at their end
         image, attribute, present, certainty = np.loadtxt(
@@ -99,6 +97,29 @@ def read_attributes(root: Path, keep_invisible_marks: bool = False) -> TrueLabel
     concepts = list(map(_readable, names.values()))
     groups = groups_by_name(list(names.values()), concepts)
     return TrueLabels(list(images.values()), concepts, values, groups)
+
+
+def read_parts(folder: Path) -> TruePlaces:
+    """CUB's part locations. They are in pixels, so each photo's header is read for its size."""
+    root = cub_root(folder.parent if folder.name == "parts" else folder)
+    if root is None or not (file := root / "parts" / "part_locs.txt").is_file():
+        raise CbmError(
+            f"{folder} is not CUB's folder with parts/part_locs.txt. Name that, or a table."
+        )
+    images, parts = (
+        _read_numbered(root / "images.txt"),
+        _read_numbered(root / "parts" / "parts.txt"),
+    )
+    try:
+        table = np.loadtxt(file, usecols=range(5), ndmin=2, encoding="utf-8-sig")
+        visible = table[table[:, 4] == 1]
+        paths = [images[int(number)] for number in visible[:, 0]]
+        names = [parts[int(number)] for number in visible[:, 1]]
+    except (ValueError, KeyError) as error:
+        raise CbmError(f"Cannot read {file} ({error!r}). Restore CUB's own file.") from error
+    sizes = {name: stored_frame(open_file(root / "images" / name), name)[0] for name in set(paths)}
+    points = visible[:, 2:4] / np.array([sizes[name] for name in paths]).reshape(-1, 2)
+    return TruePlaces(paths, names, np.tile(points, 2).astype(np.float32).clip(0, 1))
 
 
 def _readable(name: str) -> str:

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
+from cbm_jax.data.concept_labels import MISSING
 from cbm_jax.data.names import match_classes, tidy
 from cbm_jax.errors import CbmError, some, warn
-from cbm_jax.io import delimited
+from cbm_jax.io import sheets
 from cbm_jax.io.arrays import read_array
-from cbm_jax.io.columns import BLANK, MISSING, Columns, cells_of, flag, resolve_flags
+from cbm_jax.io.columns import BLANK, TableSettings, columns_of, flag, resolve_flags
 from cbm_jax.io.concepts import Vocabulary, read_names
-from cbm_jax.io.delimited import Row, Sheet, header_key
+from cbm_jax.io.sheets import Row, Sheet, header_key
 
 
 def read_hierarchy(matrix: Path, names: Path | None, classes: Sequence[object]) -> Vocabulary:
@@ -21,7 +22,7 @@ def read_hierarchy(matrix: Path, names: Path | None, classes: Sequence[object]) 
     `names` names the columns by position, in place of a header.
     """
     header, row_names = None, None
-    if matrix.suffix.lower() in (*delimited.SUFFIXES, ".txt"):
+    if matrix.suffix.lower() in (*sheets.SUFFIXES, ".txt"):
         header, row_names, values = _read_matrix(Sheet.read(matrix))
     else:
         values = read_array(str(matrix))
@@ -56,7 +57,7 @@ def read_hierarchy(matrix: Path, names: Path | None, classes: Sequence[object]) 
 
 def _read_matrix(sheet: Sheet) -> tuple[list[str] | None, list[str] | None, np.ndarray]:
     """The names of the columns and of the rows, where the file has them, and the values."""
-    rows = list(sheet.grid())
+    rows = sheet.grid()
     has_header = any(map(_is_name, rows[0].cells[1:]))
     numbers = [str(at + 1) for at in range(len(rows[0].cells))]
     header = rows.pop(0) if has_header else Row(0, numbers)
@@ -65,9 +66,9 @@ def _read_matrix(sheet: Sheet) -> tuple[list[str] | None, list[str] | None, np.n
     names_at = next((keys.index(key) for key in ("class", "classname") if key in keys), None)
     if names_at is None and (keys[0] in ("", "label") or any(_is_name(r.cells[0]) for r in rows)):
         names_at = 0
-    columns = cells_of(sheet, header, rows, (at for at in range(len(keys)) if at != names_at))
+    columns = [c for at, c in enumerate(columns_of(sheet, header, rows)) if at != names_at]
     flags = np.array([column.flags() for column in columns]).T
-    values = resolve_flags(flags, Columns(), sheet.path, beside_zero="missing")
+    values = resolve_flags(flags, TableSettings(), sheet.path, beside_zero="missing")
     if len(gaps := np.argwhere(values == MISSING)):
         row, column = gaps[0]
         raise CbmError(

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from cbm_jax.data.names import label_key, name_codes
-from cbm_jax.data.splits import SPLIT_OF_NAME, SPLITS, TEST_SHARE, holdout_by_name
+from cbm_jax.data.splits import SPLIT_OF_NAME, SPLITS, TEST_SHARE, holdout_by_name, rarest_label
 from cbm_jax.errors import CbmError, some, warn
 from cbm_jax.io.pictures import decode
 
@@ -47,7 +47,7 @@ class Images(ABC):
         root: The folder that was searched for the pictures, if one was.
         groups: Each row's specimen or patient, if the pictures have them.
         targets: For several labels an image, rows × `classes`: 1, 0, or -1 where not known.
-        bits: How many bits of a 16-bit picture are in use, if not all.
+        bits: How many bits of a 16-bit picture are in use, if the user has said.
         tables: The tables that list the pictures, if any do.
     """
 
@@ -99,26 +99,51 @@ def arrange(
 ) -> Listing:
     """Order by split. Without a test split, that is `val`, or else a fifth of each class.
 
-    `classes` are the labels of the training images, and `class_names` replace them.
+    `classes` are in the source's own order, and `class_names` replace them.
     """
+    trained = {image.label for image in found if image.split == "train"}
+    if empty := [name for name in classes if name not in trained]:
+        warn(f"{source} has no training images of {some(empty)}.")
+    classes = [name for name in classes if name in trained]
     if len(classes) < 2:
         raise CbmError(f"{source} has training images of {len(classes)} classes. Two are needed.")
-    if len(classes) < 2 * len(SPLITS) and look_like_splits(classes):
-        warn(
-            f"{some(classes)} are taken as the classes of {source}, though they look like splits. "
-            "If they are, put a folder for each class in each of them, or list the images in a "
-            "table."
+    if len(classes) < 2 * len(SPLITS) and look_like_splits(classes) and not class_names:
+        raise CbmError(
+            f"The classes of {source} would be {some(classes)}, which look like splits. Put a "
+            "folder for each class in each of them, or list the images in a table. If they are "
+            "classes, set class_names to a file of their names."
         )
     index = _index({image.label for image in found}, classes, source)
     labels = np.array([index[image.label] for image in found])
-    splits = assign_splits(found, labels, source)
+    splits = _assign_splits(found, labels, source)
     for split in np.unique(splits):
         if absent := [classes[i] for i in np.setdiff1d(labels, labels[splits == split])]:
             warn(f"The {SPLITS[split]} split of {source} has no images of {some(absent)}.")
-    return by_split(found, labels, splits, renamed(classes, class_names, source))
+    return _by_split(found, labels, splits, _renamed(classes, class_names, source))
 
 
-def assign_splits(found: Sequence[Found], labels: np.ndarray, source: object) -> np.ndarray:
+def arrange_targets(
+    found: Sequence[Found],
+    names: list[str],
+    targets: np.ndarray,
+    class_names: list[str] | None,
+    source: object,
+) -> tuple[Listing, np.ndarray]:
+    """Like `arrange`, for several labels an image. The `targets` come back in the new order."""
+    strata = rarest_label(targets == 1)
+    splits = _assign_splits(found, strata, source)
+    trained = targets[splits == SPLITS.index("train")]
+    for value, what, fix in (
+        (1, "has", "Add some, or leave the label out"),
+        (0, "is known to lack", "If a blank means absent, set table.blank=absent"),
+    ):
+        if odd := [names[at] for at in np.flatnonzero(~(trained == value).any(axis=0))]:
+            raise CbmError(f"No training image of {source} {what} {some(odd)}. {fix}.")
+    listing = _by_split(found, strata, splits, _renamed(names, class_names, source))
+    return listing, targets[np.argsort(splits, kind="stable")]
+
+
+def _assign_splits(found: Sequence[Found], labels: np.ndarray, source: object) -> np.ndarray:
     """Each image's index into `SPLITS`. A group is never in two."""
     splits = np.array([SPLITS.index(image.split) for image in found])
     test = SPLITS.index("test")
@@ -142,7 +167,7 @@ def assign_splits(found: Sequence[Found], labels: np.ndarray, source: object) ->
     return splits
 
 
-def by_split(
+def _by_split(
     found: Sequence[Found], labels: np.ndarray, splits: np.ndarray, classes: list[str]
 ) -> Listing:
     order = np.argsort(splits, kind="stable")
@@ -150,7 +175,7 @@ def by_split(
     return Listing(classes, sizes, [found[i].id for i in order], labels[order].tolist())
 
 
-def renamed(classes: list[str], class_names: list[str] | None, source: object) -> list[str]:
+def _renamed(classes: list[str], class_names: list[str] | None, source: object) -> list[str]:
     if class_names is not None and len(class_names) != len(classes):
         raise CbmError(
             f"{source} has {len(classes)} classes, but {len(class_names)} names are given."

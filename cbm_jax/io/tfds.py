@@ -137,11 +137,7 @@ def open_dataset(source: str, class_names: list[str] | None = None) -> DatasetIm
             f"Left out {len(unlabelled):,} images of {source} that have no label, in "
             f"{some(sorted(set(unlabelled)))}."
         )
-    trained = {image.label for image in found if image.split == "train"}
-    if empty := [name for name in data.classes if name not in trained]:
-        warn(f"{source} has no training images of {some(empty)}.")
-    classes = [name for name in data.classes if name in trained]
-    listing = arrange(found, classes, class_names, source)
+    listing = arrange(found, data.classes, class_names, source)
     example = {name: at for at, name in enumerate(ids)}
     return DatasetImages(*listing, None, data, [example[name] for name in listing.ids])
 

@@ -8,6 +8,7 @@ from cbm_jax.data.names import readable_class_name
 from cbm_jax.errors import CbmError, some, warn
 from cbm_jax.extras import needs_extra
 from cbm_jax.io import tfds
+from cbm_jax.io.columns import TableSettings
 from cbm_jax.io.concepts import read_names
 from cbm_jax.io.download import cache_folder
 from cbm_jax.io.files import sha256, write_json, write_text
@@ -30,8 +31,11 @@ _CODE = re.compile(r"[A-Za-z]?\d+")
 
 def class_names(source: Path, subject: str | None) -> list[str]:
     """The class names in a list or a set of images, spelt as `cbm run` will look for them."""
-    has_images = source.is_dir() or str(source).startswith(tfds.PREFIX) or lists_images(source)
-    names = open_images(str(source)).classes if has_images else read_names(source)
+    table = TableSettings(group=False)  # nothing is held out here
+    has_images = (
+        source.is_dir() or str(source).startswith(tfds.PREFIX) or lists_images(source, table)
+    )
+    names = open_images(str(source), settings=table).classes if has_images else read_names(source)
     if not names:
         raise CbmError(f"{source} names no class. Write one name a line.")
     if all(map(_CODE.fullmatch, names)) and not subject:

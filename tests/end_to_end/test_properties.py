@@ -17,11 +17,12 @@ from PIL import Image
 from safetensors.numpy import save
 
 from cbm_jax import CbmError, ConvergenceWarning, elastic_net_path
+from cbm_jax.data.names import concept_key
 from cbm_jax.io.arrays import read_array
-from cbm_jax.io.concepts import ConceptSet, concept_key, read_concepts
+from cbm_jax.io.concepts import ConceptSet, read_concepts
+from cbm_jax.io.hierarchy import read_hierarchy
 from cbm_jax.io.images import open_image
 from cbm_jax.io.store.annotations import read_labels
-from cbm_jax.io.store.attributes import read_hierarchy
 from cbm_jax.io.store.sources import open_images
 from cbm_jax.io.store.store import Store
 

@@ -1,5 +1,6 @@
 """Concept files as people, spreadsheets and chat models write them."""
 
+import openpyxl
 import pytest
 from helpers import write_workbook
 
@@ -30,6 +31,11 @@ def read(tmp_path):
             "```csv\nclass,concept,concept 2\nfern,fronds,spores\nmoss,cushion,capsules\n```",
         ),
         ("a.json", '```json\n{"fern": ["fronds", "spores"], "moss": ["cushion", "capsules"]}\n```'),
+        (
+            "a.jsonl",
+            '{"class": "fern", "concept": ["fronds", "spores"]}\n'
+            '{"class": "moss", "concept": ["cushion", "capsules"]}',
+        ),
         ("a.yaml", "fern:\n  - fronds\nmoss: [cushion, capsules]\nfern: [spores]"),
     ],
 )
@@ -63,6 +69,37 @@ def test_a_concept_may_name_its_part(read, name, text):
     assert (found.concepts, found.parts) == (["blue wings", "small"], {"blue wings": "wing"})
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", "     1\tstripes\n     2\tlong, thin tail\n     3\tfurry\n"),
+        ("a.csv", "stripes\nlong, thin tail\nfurry\n"),
+        ("a.csv", 'Name\nstripes\n"long, thin tail"\nfurry\n'),
+        ("a.csv", ',0\n0,stripes\n1,"long, thin tail"\n2,furry\n'),
+        ("a.csv", "id;class name\n1;stripes\n2;long, thin tail\n3;furry\n"),
+    ],
+)
+def test_a_list_of_names_may_have_numbers_and_a_header_or_neither(read, name, text):
+    names = ["stripes", "long, thin tail", "furry"]
+    assert read(name, text, read_names) == read(name, text).concepts == names
+
+
+def test_amounts_are_not_running_numbers(read):
+    for names in (["2 wings", "4 legs"], ["1 horn", "2 wings"], [f"{n} legs" for n in range(8)]):
+        assert read("a.txt", "\n".join(names)).concepts == names
+    assert read("a.txt", "1 a\n2 b\n3 c\n4 d\n5 e", read_names) == list("abcde")
+    with pytest.raises(CbmError, match="no header"):  # its rows are not in the order of the labels
+        read("a.csv", "id,name\n1,moss\n0,fern", read_names)
+
+
+def test_a_merged_cell_counts_in_each_of_its_rows(tmp_path):
+    rows = [["class", "concept"], ["fern", "fronds"], [None, "spores"]]
+    book = openpyxl.load_workbook(file := write_workbook(tmp_path / "a.xlsx", rows))
+    book.active.merge_cells("A2:A3")
+    book.save(file)
+    assert read_concepts(file).classes == {"fern": PLANTS["fern"]}
+
+
 def test_yaml_keeps_its_words_as_text(read):
     assert read("a.yml", "no: [007, null, yes]").classes == {"no": ["007", "null", "yes"]}
 
@@ -88,7 +125,7 @@ def test_bullets_and_headings_are_not_concepts(read):
     with pytest.warns(CbmWarning, match="'# leaves', 'Others:'"):
         found = read("a.txt", "# leaves\n1. fronds\nOthers:\n2) **spores**\n- cushion")
     assert found == ConceptSet(["fronds", "spores", "cushion"], {})
-    with pytest.warns(CbmWarning, match="no bullet: 'Hope it helps'"):
+    with pytest.raises(CbmError, match="unlike 'Hope it helps'"):
         read("a.txt", "* fronds\n* spores\nHope it helps")
     assert read("a.txt", "1. FC Köln\nHSV", read_names) == ["1. FC Köln", "HSV"]
     assert read("a.txt", "1. fern\n2. moss", read_names) == ["fern", "moss"]

@@ -191,6 +191,20 @@ def test_array_files(tmp_path):
             read_array(str(tmp_path / source))
 
 
+def test_arrays_are_found_under_their_usual_spellings(tmp_path):
+    np.savez(tmp_path / "a.npz", x_train=[1], Y_valid=[2], test_labels=[3])
+    assert read_bundle(tmp_path / "a.npz", ["X_train"], ["y_val", "y_test"]) == {
+        "X_train": [1],
+        "y_val": [2],
+        "y_test": [3],
+    }
+
+
+def test_a_heading_does_not_shift_the_class_names(tmp_path, planted):
+    with pytest.raises(CbmError, match="If 'Animals' is a heading"):
+        import_arrays(tmp_path / "s", planted, class_names=["Animals", "ant", "bee", "cat", "dog"])
+
+
 def test_a_pinned_download_is_checked_and_fetched_once(tmp_path, monkeypatch):
     monkeypatch.setenv("CBM_JAX_CACHE", str(tmp_path))
     monkeypatch.setenv("no_proxy", "127.0.0.1")

@@ -6,8 +6,9 @@ import pytest
 from helpers import SHARED, needs_shared
 
 from cbm_jax import CbmError, CbmWarning
+from cbm_jax.data.concept_labels import ArrayAnnotations, MatchedLabels
 from cbm_jax.data.groups import ConceptGroup
-from cbm_jax.io.columns import MINUS_ONE, Columns, flag
+from cbm_jax.io.columns import MINUS_ONE, TableSettings, flag
 from cbm_jax.io.store.attributes import concept_groups, store_truth
 from cbm_jax.io.store.sources import open_images
 from cbm_jax.io.store.store import Store
@@ -47,7 +48,7 @@ def store_of(path, ids, labels, train):
     ids=["wide", "two files", "long"],
 )
 def test_a_column_of_words_is_a_group(saved, texts):
-    truth = read_truth([saved(text, f"{i}.csv") for i, text in enumerate(texts)], Columns())
+    truth = read_truth([saved(text, f"{i}.csv") for i, text in enumerate(texts)], TableSettings())
     colours = ["granule colour: pink", "granule colour: red"]
     assert truth.concepts == [*colours, "has vacuole"]
     assert truth.groups == [ConceptGroup("granule colour", colours, ["pink", "red"], True)]
@@ -57,21 +58,64 @@ def test_a_column_of_words_is_a_group(saved, texts):
 def test_columns_are_chosen_and_numbers_are_categories_only_when_asked(saved):
     file = saved("id,age,grade,round\na,61,0,1\nb,47,2,0\n")
     with pytest.raises(CbmError, match="line 2 has the value '61' in the column 'age'"):
-        read_truth([file], Columns())
-    truth = read_truth([file], Columns(concepts=["round"], categorical=["grade"]))
+        read_truth([file], TableSettings())
+    truth = read_truth([file], TableSettings(concepts=["round"], categorical=["grade"]))
     assert truth.concepts == ["round", "grade: 0", "grade: 2"]
     with pytest.raises(CbmError, match="line 4 has the value 'yse' in the column 'round'"):
-        read_truth([saved("id,round\na,yes\nb,no\nc,yse")], Columns())
+        read_truth([saved("id,round\na,yes\nb,no\nc,yse")], TableSettings())
+
+
+@pytest.mark.parametrize("cells", ["Y,N,y", "T,F,T", "x,,X", "✓,,✓"])
+def test_shorthand_for_yes_and_no_is_one_concept(saved, cells):
+    files = [
+        saved(f"id,round\n{i},{cell}\n", f"{i}.csv") for i, cell in enumerate(cells.split(","))
+    ]
+    truth = read_truth(files, TableSettings())
+    assert (truth.concepts, truth.values.tolist()) == (["round"], [[1], [0], [1]])
+
+
+def test_letters_among_others_and_stray_full_stops_are_categories(saved):
+    with pytest.warns(CbmWarning, match=r"red\. → red"):
+        truth = read_truth([saved("id,axis,hue\na,X,red\nb,Y,red.\nc,Y,pink")], TableSettings())
+    assert truth.concepts == ["axis: X", "axis: Y", "hue: pink", "hue: red"]
+    assert truth.values.tolist() == [[1, 0, 0, 1], [0, 1, 0, 1], [0, 1, 1, 0]]
+
+
+def test_a_table_that_is_cut_off_in_its_last_row_is_named(saved):
+    with pytest.raises(CbmError, match="line 3 ends after 2 of 3 cells"):
+        read_truth([saved("id,a,b\nx,1,0\ny,0")], TableSettings())
+    ragged = read_truth([saved("id,a,b\nx,1\ny,0,1\nz,0")], TableSettings())
+    assert ragged.values.tolist() == [[1, -1], [0, 1], [0, -1]]
+
+
+def test_labels_under_other_names_are_not_matched_by_position():
+    labels = ArrayAnnotations(np.eye(2), ["wing", "beak"]).labels()
+    with pytest.raises(CbmError, match="Give both the same names"):
+        MatchedLabels.of(labels, ["bill", "pinion"])
+
+
+def test_import_takes_the_tables_settings_and_ignores_no_option(cbm, saved, tmp_path):
+    store = store_of(tmp_path, ["a", "b"], [0, 1], train=1)
+    command = ["import", "--store", store.path, "--truth", saved("id,round\na,-1\nb,0")]
+    assert "--set table.uncertain=missing" in cbm(*command, status=2).err
+    cbm(*command, "--set", "table.uncertain=present")
+    assert store.entries("truth")[0].array("values").tolist() == [[1], [0]]
+    for idle in (["--set", "seed=1"], ["--concepts", "a.txt"], ["--dtype", "float16"]):
+        assert "no effect" in cbm(*command, *idle, status=2).err
 
 
 def test_free_text_is_not_a_concept(saved):
     rows = "".join(f"{i},note {i},{i % 2}\n" for i in range(30))
     with pytest.warns(CbmWarning, match="'comment' of truth.csv is not used"):
-        assert read_truth([saved("id,comment,round\n" + rows)], Columns()).concepts == ["round"]
+        assert read_truth([saved("id,comment,round\n" + rows)], TableSettings()).concepts == [
+            "round"
+        ]
 
 
 def test_attribute_and_value_names_are_groups_where_several_may_hold(saved):
-    truth = read_truth([saved("id,has_wing_color::red,has_wing_color::buff\na,1,1")], Columns())
+    truth = read_truth(
+        [saved("id,has_wing_color::red,has_wing_color::buff\na,1,1")], TableSettings()
+    )
     assert truth.groups == [ConceptGroup("wing color", truth.concepts, ["red", "buff"], False)]
 
 
@@ -80,15 +124,18 @@ def test_attribute_and_value_names_are_groups_where_several_may_hold(saved):
     ["image_id,Bald,Young\na.jpg,-1,1\nb.jpg,1,-1", "2\nBald Young \na.jpg -1  1\nb.jpg  1 -1"],
 )
 def test_minus_one_is_absent_where_there_is_no_zero(saved, text):
-    truth = read_truth([saved(text, "list.txt")], Columns())
+    truth = read_truth([saved(text, "list.txt")], TableSettings())
     assert (truth.concepts, truth.values.tolist()) == (["Bald", "Young"], [[0, 1], [1, 0]])
 
 
 def test_minus_one_beside_zero_needs_a_setting(saved):
     file = saved("id,a,b\nx,-1,1\ny,1,0")
     with pytest.raises(CbmError, match=r"both 0 and -1.*table\.uncertain"):
-        read_truth([file], Columns())
-    assert read_truth([file], Columns(uncertain="missing")).values.tolist() == [[-1, 1], [1, 0]]
+        read_truth([file], TableSettings())
+    assert read_truth([file], TableSettings(uncertain="missing")).values.tolist() == [
+        [-1, 1],
+        [1, 0],
+    ]
 
 
 def test_rows_find_their_images_without_a_suffix_or_by_their_tables_folder(saved, tmp_path):
@@ -114,7 +161,7 @@ def test_class_majorities_are_of_the_training_images(saved, tmp_path, capsys):
 @needs_shared
 def test_the_published_cell_tables_need_no_settings():
     images = open_images(str(SHARED / "data" / "cells"))
-    truth = read_truth(images.tables, Columns())
+    truth = read_truth(images.tables, TableSettings())
     assert (len(images.classes), len(images.ids), all(images.sizes.values())) == (5, 1718, True)
     assert (len(truth.groups), len(truth.concepts)) == (9, 29)
     assert sorted(truth.paths) == sorted(images.ids)

@@ -1,22 +1,20 @@
 """True concept labels in a store."""
 
 import hashlib
-import unicodedata
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from cbm_jax import progress
+from cbm_jax.data.concept_labels import MISSING
 from cbm_jax.data.groups import ConceptGroup
 from cbm_jax.data.origin import Json
 from cbm_jax.errors import CbmError, some, warn
 from cbm_jax.io import cub
-from cbm_jax.io.columns import MISSING as MISSING
-from cbm_jax.io.columns import Columns
+from cbm_jax.io.columns import TableSettings
 from cbm_jax.io.hierarchy import read_hierarchy as read_hierarchy
-from cbm_jax.io.layouts import IMAGE_SUFFIX, tables_in
+from cbm_jax.io.images import PathIndex, tables_in
 from cbm_jax.io.store.entry import Entry, PlannedEntry
 from cbm_jax.io.store.store import Store
 from cbm_jax.io.truth import TrueLabels, read_truth
@@ -26,7 +24,7 @@ def store_truth(
     store: Store,
     source: Path | Sequence[Path],
     aside: Path | None = None,
-    columns: Columns | None = None,
+    columns: TableSettings | None = None,
     majority: int | None = None,
 ) -> Entry:
     """Store true concept labels: 1, 0 or `MISSING` for each row and concept.
@@ -40,7 +38,7 @@ def store_truth(
             many classes have. With 10, these are the CUB attributes of Koh et al. (2020).
     """
     paths = [source] if isinstance(source, Path) else list(source)
-    truth = _in_store_order(_read(paths, columns or Columns(), majority), store, paths[0])
+    truth = _in_store_order(_read(paths, columns or TableSettings(), majority), store, paths[0])
     if majority is not None:
         truth = _class_majorities(truth, store, majority)
     digest = hashlib.sha256(truth.values.tobytes()).hexdigest()[:16]
@@ -62,25 +60,23 @@ def newest_truth(store: Store) -> Entry | None:
     return max(entries, key=lambda entry: entry.path.stat().st_mtime, default=None)
 
 
-def _read(paths: list[Path], columns: Columns, majority: int | None) -> TrueLabels:
+def _read(paths: list[Path], settings: TableSettings, majority: int | None) -> TrueLabels:
     if len(paths) == 1 and (folder := paths[0]).is_dir():
         if root := cub.cub_root(folder):
+            if settings.concepts or settings.categorical:
+                raise CbmError(
+                    f"{folder} is CUB's folder, whose attributes are all read. Leave out "
+                    "table.concepts and table.categorical."
+                )
             return cub.read_attributes(root, keep_invisible_marks=majority is not None)
         if not (paths := tables_in(folder)):
             raise CbmError(f"{folder} is not CUB's folder, and has no table. Name one of those.")
-    return read_truth(paths, columns)
+    return read_truth(paths, settings)
 
 
 def _in_store_order(truth: TrueLabels, store: Store, source: Path) -> TrueLabels:
     ids = store.rows["id"].to_pylist()
-    rows = match_rows(truth.paths, ids, source, truth.folders)
-    if (rows < 0).all():
-        raise CbmError(
-            f"No row of {source} ({some(truth.paths, 2)}) is an image of {store.path} "
-            f"({some(ids, 2)}). Write the paths as the store does."
-        )
-    if strays := [name for name, row in zip(truth.paths, rows, strict=True) if row < 0]:
-        warn(f"Ignored the rows of {source.name} that match no image: {some(strays, 3)}.")
+    rows = match_rows(truth.paths, store, source, truth.folders)
     if absent := [ids[row] for row in np.setdiff1d(np.arange(len(ids)), rows)]:
         warn(f"{source.name} has no true labels for {some(absent, 3)}. They count as missing.")
     values = np.full((len(ids), len(truth.concepts)), MISSING, np.int8)
@@ -116,37 +112,28 @@ def _class_majorities(truth: TrueLabels, store: Store, least_classes: int) -> Tr
 
 
 def match_rows(
-    paths: list[str], ids: list[str], source: Path, folders: Sequence[str] = ()
+    paths: list[str], store: Store, source: Path, folders: Sequence[str] = ()
 ) -> np.ndarray:
-    """Each path's row, or -1. Either may lack the other's leading folders; a path, its suffix."""
-    whole = {_tails(name)[0]: row for row, name in enumerate(ids)}
-    ending = defaultdict(list)
-    for name, row in whole.items():
-        tails, suffix = _tails(name), Path(name).suffix
-        bare = [tail.removesuffix(suffix) for tail in tails if IMAGE_SUFFIX.fullmatch(suffix)]
-        for tail in tails[1:] + bare:
-            ending[tail].append(row)
-    owners: dict[int, str] = {}
+    """Each path's row in the store, or -1. `folders` are those of the tables that list them."""
+    ids = store.rows["id"].to_pylist()
+    index, unmatched = PathIndex(ids), {name: row for row, name in enumerate(ids)}
     rows = np.full(len(paths), -1)
     for at, path in enumerate(paths):
-        tails = _tails(path)
-        found = [whole[tail] for tail in tails if tail in whole][:1] or ending.get(tails[0], [])
+        found = index.matches(path)
         if len(found) > 1 and folders:  # tables in their splits' folders may each have 0.jpg
-            found = ending.get(beside := f"{folders[at]}/{tails[0]}", found)
-            found = [whole[beside]] if beside in whole else found
+            found = index.matches(f"{folders[at]}/{path}") or found
         if len(found) > 1:
             raise CbmError(
-                f"{path!r} in {source} could be any of {some(ids[row] for row in found)}. "
-                "Write the whole path."
+                f"{path!r} in {source} could be any of {some(found)}. Write the whole path."
             )
-        for row in found:
-            if row in owners:
-                raise CbmError(f"{source} has two rows for {ids[row]!r}. Keep one of them.")
-            owners[row], rows[at] = path, row
+        if found and found[0] not in unmatched:
+            raise CbmError(f"{source} has two rows for {found[0]!r}. Keep one of them.")
+        rows[at] = unmatched.pop(found[0]) if found else -1
+    if (rows < 0).all():
+        raise CbmError(
+            f"No row of {source} ({some(paths, 2)}) is an image of {store.path} "
+            f"({some(ids, 2)}). Write the paths as the store does."
+        )
+    if strays := [name for name, row in zip(paths, rows, strict=True) if row < 0]:
+        warn(f"Ignored the rows of {source.name} that match no image: {some(strays, 3)}.")
     return rows
-
-
-def _tails(path: str) -> list[str]:
-    """`a/b/c`, `b/c` and `c`."""
-    parts = unicodedata.normalize("NFC", path).replace("\\", "/").removeprefix("./").split("/")
-    return ["/".join(parts[start:]) for start in range(len(parts))]

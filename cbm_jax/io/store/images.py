@@ -54,7 +54,7 @@ def _rows(images: Images, known: pa.Table | None) -> pa.Table:
         columns["group"] = images.groups
     if images.targets is not None:
         columns["targets"] = pa.array(list(images.targets), pa.list_(pa.int8()))
-    if images.bits is not None:
+    if images.bits not in (None, 16):
         columns["bits"] = np.full(len(images.ids), images.bits, np.int8)
     return pa.table(columns)
 
@@ -69,7 +69,7 @@ def _changes(store: Store, images: Images, rows: pa.Table) -> str:
         "relabelled": [name for name in kept if old[name][0] != new[name][0]],
     }
     found = [f"{how}: {some(ids, 3)}" for how, ids in changes.items() if ids]
-    if store.bits != images.bits:
+    if (store.bits or 16) != (images.bits or 16):
         found.append(f"{images.bits or 16} bits a pixel")
     return "; ".join(found) or "reordered, or in other splits or groups"
 
@@ -111,7 +111,8 @@ def _check_depth(images: Images) -> None:
                     images.open(row)  # raises if the picture has more bits than that
     depth = next((bits for bits in _USUAL_DEPTHS if max(brightest, default=0) < 2**bits), None)
     if brightest and depth and not images.bits:
-        warn(
+        raise CbmError(
             f"None of the {len(brightest)} 16-bit pictures that were sampled passes {depth} bits, "
-            f"so the models would see them nearly black. Pass {argument('pixel_bits', depth)}."
+            f"so the models would see them nearly black. Give {argument('pixel_bits', depth)}, or "
+            "16 if they really are so dark."
         )

@@ -7,11 +7,11 @@ import numpy as np
 
 from cbm_jax.data.boxes import Boxes
 from cbm_jax.data.places import Places
-from cbm_jax.errors import CbmError, some, warn
-from cbm_jax.io.places import read_places
+from cbm_jax.io.cub import read_parts
 from cbm_jax.io.store.attributes import match_rows
 from cbm_jax.io.store.entry import Entry, PlannedEntry
 from cbm_jax.io.store.store import Store
+from cbm_jax.io.truth import read_places
 
 
 def store_places(store: Store, source: Path, aside: Path | None = None) -> Entry:
@@ -19,16 +19,9 @@ def store_places(store: Store, source: Path, aside: Path | None = None) -> Entry
 
     `aside` is a folder for the entry, if the store is to stay as it is.
     """
-    table, ids = read_places(source), store.rows["id"].to_pylist()
+    table = read_parts(source) if source.is_dir() else read_places(source)
     paths, path_of = np.unique(table.paths, return_inverse=True)
-    rows = match_rows(paths.tolist(), ids, source)
-    if (rows < 0).all():
-        raise CbmError(
-            f"No row of {source} ({some(paths.tolist(), 2)}) is an image of {store.path} "
-            f"({some(ids, 2)}). Write the paths as the store does."
-        )
-    if strays := paths[rows < 0].tolist():
-        warn(f"Ignored the rows of {source.name} that match no image: {some(strays, 3)}.")
+    rows = match_rows(paths.tolist(), store, source)
     names, name_of = np.unique(table.names, return_inverse=True)
     boxes = Boxes(rows[path_of], name_of, np.ones(len(name_of)), table.corners)
     boxes = boxes.take(boxes.row >= 0).in_order()

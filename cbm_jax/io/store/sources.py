@@ -8,22 +8,28 @@ import numpy as np
 from PIL import Image
 
 from cbm_jax.errors import CbmError, MissingDataError, argument, some, warn
-from cbm_jax.io import delimited, tfds
-from cbm_jax.io.columns import Columns
+from cbm_jax.io import sheets, tfds
+from cbm_jax.io.columns import TableSettings
 from cbm_jax.io.cub import cub_root, read_cub
 from cbm_jax.io.image_tables import lists_images, read_image_tables
-from cbm_jax.io.images import file_digest, open_image, scan_images
-from cbm_jax.io.layouts import has_class_folders, is_wrapper, tables_in
+from cbm_jax.io.images import (
+    file_digest,
+    has_class_folders,
+    is_wrapper,
+    open_image,
+    scan_images,
+    tables_in,
+)
 from cbm_jax.io.listing import Images
 from cbm_jax.io.store.store import Store
 
-_TABLE_SUFFIXES = (*delimited.SUFFIXES, ".txt")
+_TABLE_SUFFIXES = (*sheets.SUFFIXES, ".txt")
 
 
 def open_images(
     source: str | Sequence[str],
     class_names: list[str] | None = None,
-    columns: Columns | None = None,
+    settings: TableSettings | None = None,
     bits: int | None = None,
 ) -> Images:
     """List labelled images, without decoding any.
@@ -32,23 +38,25 @@ def open_images(
         source: Class folders, CUB's folder, `tfds:NAME`, a table of images, several such tables,
             or a folder that has them.
         class_names: Names for the sorted classes, where those are codes.
-        columns: How tables are read.
-        bits: How many bits of a 16-bit picture are in use, if not all.
+        settings: How tables are read.
+        bits: How many bits of a 16-bit picture are in use, if the user has said.
     """
-    sources, columns = [source] if isinstance(source, str) else list(source), columns or Columns()
-    images = _open(sources, class_names, columns)
-    if columns.describe_images and not images.tables:
+    sources = [source] if isinstance(source, str) else list(source)
+    settings = settings or TableSettings()
+    images = _open(sources, class_names, settings)
+    if settings.about_images and not images.tables:
         raise CbmError(
-            f"[table] says how a table lists the images, and {sources[0]} is not read from one. "
-            f"Give the table as {argument('images')}, and the pictures' folder as table.folder."
+            f"{some(settings.about_images)} cannot apply, as no table with such columns lists the "
+            f"images of {sources[0]}. Give the table as {argument('images')}, and the pictures' "
+            "folder as table.folder."
         )
-    return replace(images, bits=None if bits == 16 else bits)
+    return replace(images, bits=bits)
 
 
-def _open(sources: list[str], class_names: list[str] | None, columns: Columns) -> Images:
+def _open(sources: list[str], class_names: list[str] | None, settings: TableSettings) -> Images:
     paths = [Path(source).expanduser() for source in sources]
     if all(path.suffix.lower() in _TABLE_SUFFIXES and not path.is_dir() for path in paths):
-        return read_image_tables(paths, class_names, columns)
+        return read_image_tables(paths, class_names, settings)
     if len(paths) > 1:
         raise CbmError(
             f"Only tables can be given together as {argument('images')}, unlike {some(sources)}. "
@@ -63,18 +71,18 @@ def _open(sources: list[str], class_names: list[str] | None, columns: Columns) -
         )
     if root := cub_root(folder):
         return read_cub(root, class_names)
-    if tables := _tables_that_list(folder, columns):
-        return read_image_tables(tables, class_names, columns)
+    if tables := _tables_that_list(folder, settings):
+        return read_image_tables(tables, class_names, settings)
     return scan_images(folder, class_names)
 
 
-def _tables_that_list(folder: Path, columns: Columns) -> list[Path]:
+def _tables_that_list(folder: Path, settings: TableSettings) -> list[Path]:
     """The tables that list the images. Class folders win, unless a `table` setting is given."""
     has_classes = has_class_folders(folder)
-    if has_classes and not (is_wrapper(folder) or columns.describe_images):
+    if has_classes and not (is_wrapper(folder) or settings.about_images or settings.image):
         return []
     tables = tables_in(folder)
-    if not (labelled := [table for table in tables if lists_images(table, columns)]):
+    if not (labelled := [table for table in tables if lists_images(table, settings)]):
         return [] if has_classes else tables  # whose reader says what they lack
     if unlabelled := [str(table) for table in tables if table not in labelled]:
         warn(f"Ignored {some(unlabelled)}, for lack of a column of images or of labels.")

@@ -8,7 +8,8 @@ from helpers import SHARED, needs_shared
 
 from cbm_jax import CbmError, CbmWarning
 from cbm_jax.io.concepts import read_names
-from cbm_jax.io.store.attributes import read_hierarchy, store_truth
+from cbm_jax.io.hierarchy import read_hierarchy
+from cbm_jax.io.store.attributes import store_truth
 from cbm_jax.io.store.store import Store
 from cbm_jax.io.torch_files import read_pt, write_pt
 
@@ -38,6 +39,8 @@ def saved(tmp_path):
     [
         ("1,0,1\n0,1,1\n", False),
         ("1.000000000000000000e+00,0.0,1\n0,1,TRUE\n", False),
+        ("1 0 1\n0  1  1 \n", False),
+        ("# white black NA\n1.0e+00 0.0e+00 1.0e+00\n0.0e+00 1.0e+00 1.0e+00\n", True),
         ("crow\t0\t1\t1\nsea gull\t1\t0\t1\n", False),
         ("white,black,NA\n1,0,1\n0,1,1\n", True),
         ("white,black,NA,class\n-1,1,1,crow\n1,-1,1,sea gull\n", True),

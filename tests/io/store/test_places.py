@@ -3,7 +3,7 @@ import pytest
 from helpers import paint_images
 
 from cbm_jax import CbmError, CbmWarning
-from cbm_jax.io.places import read_places
+from cbm_jax.io.cub import read_parts
 from cbm_jax.io.store.images import store_images
 from cbm_jax.io.store.places import store_places, stored_places
 from cbm_jax.io.store.sources import open_images
@@ -61,6 +61,6 @@ def test_cubs_pixels_become_fractions(tmp_path):
     }.items():
         (tmp_path / name).write_text(text)
     for folder in (tmp_path, tmp_path / "parts"):
-        paths, names, corners = read_places(folder)
+        paths, names, corners = read_parts(folder)
         assert (paths, names) == (["red/000.png", "blue/000.png"], ["left wing", "beak"])
         np.testing.assert_allclose(corners[:, :2], [[0.25, 0.75], [0.5, 0.25]])
