@@ -88,8 +88,8 @@ class TableSettings(Settings):
             raise ValueError(
                 "labels names a column for each label, so goes with neither label nor separator"
             )
-        if self.separator == "":
-            raise ValueError("separator is empty. Put a space in quotes")
+        if empty := [key for key, value in self if value == ""]:
+            raise ValueError(f"{empty[0]} is empty. Leave it out, or put a space in quotes")
         values = list(map(label_key, self.split_values))
         if len(values) not in (0, 2, 3) or len(set(values)) < len(values):
             raise ValueError(

@@ -4,7 +4,6 @@ import json
 import re
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -21,7 +20,7 @@ from cbm_jax.data.names import (
 from cbm_jax.errors import CbmError, some, warn
 from cbm_jax.io import sheets
 from cbm_jax.io.files import read_text, without_fences
-from cbm_jax.io.sheets import FORMULA_ERROR, Sheet, header_key, listed_in
+from cbm_jax.io.sheets import FORMULA_ERROR, Row, Sheet, header_key, listed_in
 
 _FORMS = (
     'Use {"class": ["concept", ...]} or ["concept", ...] in .json or .yaml, the columns class and '
@@ -31,8 +30,8 @@ _CLASS = {"class": sheets.CLASS_HEADERS}
 _CONCEPT_HEADERS = ("concept", "conceptname", "attribute")
 _CONCEPT = {"concept": (*_CONCEPT_HEADERS, *(f"{name}1" for name in _CONCEPT_HEADERS))}
 _PART_HEADERS = ("part", "bodypart")
-# The header of a lone column of names. pandas writes 0 for none.
-_NAME_HEADER = re.compile(r"(attribute|category|class|classes|concept|label)?(name)?s?|0")
+_NAME_HEADER = re.compile(r"(attribute|category|class|classes|concept|label|name)(name)?s?")
+_MOST_TITLE_ROWS = 5
 _NUMBERED = re.compile(r"\s*(\d+)([\t,; ])\s*(\S.*)")
 _LEAST_NUMBERED = 5  # lines, before "2 wings" and "3 toes" are taken for a numbered list
 _BULLET = re.compile(r"(?:[-*+–—]|\(?\d{1,3}[.)])\s+|[•◦▪·]\s*")
@@ -131,7 +130,9 @@ def read_names(path: Path) -> list[str]:
     pairs = _read_lists(path, positional=True).pairs
     if len(pairs) != 1 or pairs[0][0] is not None:
         raise CbmError(f"{path} must be a flat list: one name a line, or a JSON array.")
-    return list(filter(None, map(tidy, pairs[0][1])))
+    if not (names := list(filter(None, map(tidy, pairs[0][1])))):
+        raise CbmError(f"{path} holds no names. Write one a line.")
+    return names
 
 
 def _distinct(lists: dict[str, list[str]]) -> dict[str, list[str]]:
@@ -150,7 +151,7 @@ def _read_lists(path: Path, positional: bool = False) -> _Lists:
     """Read a concept file. If `positional`, a bullet is kept unless every line has one."""
     suffix = path.suffix.lower()
     if suffix in sheets.SUFFIXES:
-        return _read_table(Sheet.read(path, MOST_LIST_BYTES))
+        return _read_table(Sheet.read(path, MOST_LIST_BYTES), positional)
     text = without_fences(read_text(path, MOST_LIST_BYTES), path)
     if suffix == ".toml":
         raise CbmError(f"{path}: concepts are not read from {suffix} files. {_FORMS}")
@@ -160,7 +161,7 @@ def _read_lists(path: Path, positional: bool = False) -> _Lists:
         return _checked(path, _parse_json(path, text))
     sheet = Sheet(path, text)  # a spreadsheet's "Unicode text" is a TSV named .txt
     if sheet.header(_CLASS | _CONCEPT):
-        return _read_table(sheet)
+        return _read_table(sheet, positional)
     return _Lists([(None, _read_lines(path, text, positional))])
 
 
@@ -194,9 +195,12 @@ def _without_running_numbers(lines: list[str]) -> list[str]:
     if not matches or not all(matches):
         return lines
     numbers, gaps, names = zip(*(match.groups() for match in matches if match), strict=True)
-    counts_up = any([*map(int, numbers)] == [*range(n, n + len(names))] for n in (0, 1))
     may_be_amounts = " " in gaps and (len(set(names)) < max(_LEAST_NUMBERED, len(names) / 2))
-    return list(names) if counts_up and not may_be_amounts else lines
+    return list(names) if _counts_up(numbers) and not may_be_amounts else lines
+
+
+def _counts_up(numbers: Sequence[str]) -> bool:
+    return any([*map(int, numbers)] == [*range(first, first + len(numbers))] for first in (0, 1))
 
 
 def _without_markup(line: str) -> str:
@@ -258,13 +262,15 @@ def _is_concept_with_part(item: object) -> bool:
     )
 
 
-def _read_table(sheet: Sheet) -> _Lists:
+def _read_table(sheet: Sheet, positional: bool) -> _Lists:
     """A class on each row, and one or more concepts: `concept`, `concept 2` and so on.
 
     With nothing beside them but a `part`, the concept columns are a flat list.
     """
     is_flat = sheet.header(_CONCEPT) and not _other_columns(sheet.header(_CONCEPT))
-    if not (is_flat or sheet.header(_CLASS | _CONCEPT)) and (names := _read_name_column(sheet)):
+    is_known = is_flat or sheet.header(_CLASS | _CONCEPT)
+    names = None if is_known else _read_name_column(sheet, positional)
+    if names is not None:
         return _Lists([(None, names)])
     header, rows = sheet.table(_CONCEPT if is_flat else _CLASS | _CONCEPT, ragged=True)
     for line, cells in rows:
@@ -292,17 +298,39 @@ def _read_table(sheet: Sheet) -> _Lists:
     return _Lists(pairs, parts, from_table=True)
 
 
-def _read_name_column(sheet: Sheet) -> list[str]:
-    """The names of a table that has nothing else, but perhaps a header and running numbers."""
-    if (rows := sheet.single_column()) is None:
-        with suppress(CbmError):
-            rows = sheet.grid()
-    lines = ["\t".join(row.cells) for row in rows or ()]
-    last_cell = header_key(lines[0].rpartition("\t")[2]) if lines else ""
-    if _NAME_HEADER.fullmatch(last_cell):
-        lines.pop(0)
-    names = _without_running_numbers(lines)
-    return [] if any("\t" in name for name in names) else names
+def _read_name_column(sheet: Sheet, positional: bool) -> list[str] | None:
+    """The names in a table of one column, which needs no header, or of names and numbers.
+
+    `None` for another table. Names that go by position may have any other columns beside them.
+    """
+    if not sheet.text.strip():
+        return []
+    rows = sheet.single_column() or sheet.grid()
+    start, column = _name_header(rows) or (-1, -1)
+    if start >= 0 and not positional and header_key(rows[start].cells[column]) in _CLASS["class"]:
+        return None
+    if start > 0:
+        titles = some((row.cells[0] for row in rows[:start]), 3)
+        warn(f"Skipped in {sheet.path.name}, as lines above its header: {titles}.")
+    columns = list(zip(*(row.cells for row in rows[start + 1 :]), strict=True))
+    names = list(columns.pop(column)) if columns else []
+    for other in columns:
+        is_numbers = all(map(str.isdecimal, other))
+        if not (_counts_up(other) if is_numbers else positional and start >= 0):
+            return None
+    return names
+
+
+def _name_header(rows: list[Row]) -> tuple[int, int] | None:
+    """The row and the column of the header over the names, if there is one."""
+    last = rows[-1].cells
+    if rows[0].cells in (["0"], ["", "0"]) and not last[-1].isdecimal():
+        return 0, -1  # as pandas heads a column that has no name
+    for at, row in enumerate(rows[:_MOST_TITLE_ROWS]):
+        keys = list(map(header_key, row.cells))
+        if found := [column for column, key in enumerate(keys) if _NAME_HEADER.fullmatch(key)]:
+            return at, min(found, key=lambda c: (last[c].isdecimal(), "name" not in keys[c]))
+    return None
 
 
 def _names_concepts(cell: str) -> bool:

@@ -251,12 +251,13 @@ def _workbook_sheets(path: Path) -> dict[str, list[list[str]]]:
                 sheet = book.get_sheet_by_name(
                     name, load_merged_cells=path.suffix.lower() != ".ods"
                 )
-                rows = sheet.to_python(skip_empty_area=False, preserve_errors=True)
+                values = sheet.to_python(skip_empty_area=False, preserve_errors=True)
+                rows = [list(map(_as_text, row)) for row in values]
                 for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
                     for row in rows[top + 1 : bottom + 1]:
                         row[left : left + 1] = rows[top][left : left + 1]
                 if sheet.height:
-                    sheets[name] = [list(map(_as_text, row)) for row in rows]
+                    sheets[name] = rows
     except OSError as error:
         raise CbmError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error
     except CalamineError as error:

@@ -36,8 +36,6 @@ def class_names(source: Path, subject: str | None) -> list[str]:
         source.is_dir() or str(source).startswith(tfds.PREFIX) or lists_images(source, table)
     )
     names = open_images(str(source), settings=table).classes if has_images else read_names(source)
-    if not names:
-        raise CbmError(f"{source} names no class. Write one name a line.")
     if all(map(_CODE.fullmatch, names)) and not subject:
         raise CbmError(
             f"The classes of {source} look like codes ({some(names, 3)}), which tell a language "

@@ -76,12 +76,24 @@ def test_a_concept_may_name_its_part(read, name, text):
         ("a.csv", "stripes\nlong, thin tail\nfurry\n"),
         ("a.csv", 'Name\nstripes\n"long, thin tail"\nfurry\n'),
         ("a.csv", ',0\n0,stripes\n1,"long, thin tail"\n2,furry\n'),
-        ("a.csv", "id;class name\n1;stripes\n2;long, thin tail\n3;furry\n"),
+        ("a.csv", "id;concept name\n1;stripes\n2;long, thin tail\n3;furry\n"),
     ],
 )
 def test_a_list_of_names_may_have_numbers_and_a_header_or_neither(read, name, text):
     names = ["stripes", "long, thin tail", "furry"]
     assert read(name, text, read_names) == read(name, text).concepts == names
+
+
+def test_a_table_of_names_may_have_a_title_and_other_columns(read):
+    with pytest.warns(CbmWarning, match="above its header: 'Plants'"):
+        assert read("a.csv", "Plants\n\nName\nfern\nmoss", read_names) == ["fern", "moss"]
+    assert read("a.csv", "class,notes\nfern,seen\nmoss,", read_names) == ["fern", "moss"]
+    assert read("a.csv", "label,class\n0,fern\n1,moss", read_names) == ["fern", "moss"]
+    assert read("a.csv", "0\n1\n2", read_names) == ["0", "1", "2"]
+    with pytest.raises(CbmError, match="no header with the columns"):
+        read("a.csv", "class\nfern\nmoss")
+    with pytest.raises(CbmError, match="holds no names"):
+        read("a.csv", "", read_names)
 
 
 def test_amounts_are_not_running_numbers(read):

@@ -361,7 +361,7 @@ def test_a_password_in_the_address_is_refused_unprinted(propose, server):
 
 def test_odd_class_lists(propose, folder):
     (folder / "classes.txt").write_text("\n")
-    assert "names no class" in propose(status=2).err
+    assert "holds no names" in propose(status=2).err
     (folder / "classes.txt").write_text("n01\nn02\nn01\n")
     propose("--subject", "pumps")
     assert list(written(folder)) == ["n01", "n02"]
