@@ -26,9 +26,9 @@ class Grid(NamedTuple):
 def task_grids(metrics: Json) -> Iterator[Grid]:
     """Those that apply to a run with this `metrics.json`. The last row of each has the means."""
     if metrics.get("multilabel"):
-        yield _labels(metrics)
+        yield label_grid(metrics, f"at NEC {metrics['nec']}")
     if attributes := metrics.get("attributes"):
-        yield _attributes(attributes)
+        yield attribute_grid(attributes)
 
 
 def task_figures(metrics: Json) -> dict[str, str]:
@@ -61,7 +61,8 @@ def label_heads(metrics: Json) -> Grid:
     return Grid(title, ["NEC", *(name for name, _, _ in columns), *of_solver], rows)
 
 
-def _labels(metrics: Json) -> Grid:
+def label_grid(metrics: Json, head: str) -> Grid:
+    """Each label's figures. `head` says whose they are, as in "at NEC 5"."""
     keys = ("auroc", "average_precision", "threshold", "precision", "recall", "f1")
     rows = [
         [str(row["label"]), f"{row['positives']:,}", *(_figure(key, row[key]) for key in keys)]
@@ -70,10 +71,12 @@ def _labels(metrics: Json) -> Grid:
     auroc, precision, f1 = (_figure(key, metrics[key]) for key in _BY_NEC)
     rows.append([f"mean of {len(rows):,}", "", auroc, precision, "", "", "", f1])
     header = ["label", "positives", "AUROC", "AP", "threshold", "precision", "recall", "F1"]
-    return Grid(f"Each label at NEC {metrics['nec']}, by thresholds from validation", header, rows)
+    return Grid(f"Each label {head}, by thresholds from validation", header, rows)
 
 
-def _attributes(attributes: Json) -> Grid:
+def attribute_grid(attributes: Json) -> Grid:
+    """Each group of concepts, or lone concept, against its true labels."""
+
     def figures(row: Json) -> list[str]:
         return [_figure(key, row[key]) for key in ("accuracy", "macro_f1")]
 

@@ -1,7 +1,7 @@
 import shutil
 
 import pytest
-from browsing import ODD, trained
+from browsing import ODD, PATIENCE, laid_out, trained
 from helpers import planted_arrays
 
 from cbm_jax.cli.report import report
@@ -40,14 +40,14 @@ def browser():
     if (chromium := shutil.which("chromium")) is None:
         pytest.skip("needs Chromium on the PATH")
     with api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
+        yield playwright.chromium.launch(executable_path=chromium, timeout=1000 * PATIENCE)
 
 
 @pytest.fixture
 def opened(browser):
     """Opens a run's report, if asked after writing it again. Any error or request fails."""
     page, trouble = browser.new_page(offline=True), []
-    page.set_default_timeout(15_000)
+    page.set_default_timeout(1000 * PATIENCE)
     page.on("console", lambda message: trouble.append(message.text))
     page.on("pageerror", lambda error: trouble.append(error.stack))
     page.on("request", lambda r: r.is_navigation_request() or trouble.append(r.url))
@@ -57,7 +57,7 @@ def opened(browser):
             report(folder)
         page.goto("about:blank")
         page.goto(f"{(folder / 'report.html').as_uri()}#{address}")
-        return page
+        return laid_out(page)
 
     yield open_report
     page.close()

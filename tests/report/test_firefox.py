@@ -4,7 +4,7 @@ import shutil
 import socket
 
 import pytest
-from browsing import DECIDE, number, shown_inputs
+from browsing import DECIDE, PATIENCE, number, shown_inputs
 
 from cbm_jax.runs.reopening import Run
 
@@ -23,11 +23,13 @@ def firefox(tmp_path_factory):
         bin=binary,
         port=port,
         headless=True,
+        startup_timeout=PATIENCE,
         workspace=str(folder),
         gecko_log=str(folder / "log"),
         prefs={"network.dns.disabled": True},  # so that its background services reach nobody
     )
     browser.start_session()
+    browser.timeout.script = browser.timeout.page_load = PATIENCE
     yield browser
     browser.quit(in_app=False)
     browser.cleanup()
@@ -55,14 +57,18 @@ def test_undo_reload_back_and_arrow_keys(firefox, demo):
     before, pointer = find("#reasons").text, firefox.actions.sequence("pointer", "mouse")
     switch = find("#reasons .segmented button")
     firefox.execute_script("arguments[0].scrollIntoView({block: 'center'})", [switch])
-    pointer.pointer_move(0, 0, origin=switch).click().pause(50).click().perform()
+    pointer.pointer_move(0, 0, origin=switch).click().click().perform()
     assert find("#reasons").text == before
-    firefox.go_back()
+    firefox.execute_async_script(
+        "const [done] = arguments; addEventListener('popstate', () => done()); history.back();"
+    )
     edited = find("#reasons").text
     assert "set off" in edited
     firefox.refresh()
     assert find("#reasons").text == edited
     image = find("#image-name").text
+    find(".gallery [aria-current=true]").click()
+    assert find("#reasons").text == edited
     firefox.actions.sequence("key", "keys").key_down("\ue014").key_up("\ue014").perform()  # →
     assert find("#image-name").text != image
     assert find(".explanation .tag").text.startswith("Wrong")

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pyarrow as pa
 import pytest
-from browsing import number, shown_inputs, texts, trained
+from browsing import number, resize, shown_inputs, texts, trained
 from PIL import Image
 
 from cbm_jax.io.images import file_digest
@@ -68,7 +68,7 @@ def test_names_are_readable_and_whole_and_photos_keep_their_shape(mailed, opened
         "decisions?class=3&on=11&open=remainder",
     ):
         page = opened(mailed, address)
-        page.set_viewport_size({"width": width, "height": 700})
+        resize(page, width, 700)
         assert page.evaluate(overflowing) == []
     assert texts(page, "option")[1:3] == ["Northern Fulmar", "Gadwall"]
     assert {*texts(page, ".reason a")} <= {*CONCEPTS}

@@ -9,7 +9,7 @@ from collections import Counter
 import numpy as np
 import pyarrow as pa
 import pytest
-from browsing import ODD, compare, number, shown_inputs, texts, trained
+from browsing import ODD, compare, number, resize, shown_inputs, texts, trained
 from PIL import Image
 from planted_scenes import TRAIN
 from scipy.special import softmax
@@ -153,7 +153,7 @@ def test_odd_names_stay_text_and_fit_a_phone(odd, tmp_path, opened):
     ]
     (folder / "audit.json").write_text(json.dumps({"verdict": ODD, "concepts": rows}))
     page = opened(folder, rewrite=True)
-    page.set_viewport_size({"width": 360, "height": 700})
+    resize(page, 360, 700)
     assert page.title().startswith("<b>$y$")
     assert texts(page, ".verdict p") == ODD
     assert "was made from arrays" in texts(page, ".note")[0]

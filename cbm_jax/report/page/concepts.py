@@ -7,6 +7,7 @@ import numpy as np
 
 from cbm_jax.data.boxes import Boxes
 from cbm_jax.data.origin import Json
+from cbm_jax.models.located import UNPLACED
 from cbm_jax.report.page.album import Album
 from cbm_jax.report.page.outcomes import as_lists
 from cbm_jax.report.page.sightings import places
@@ -39,6 +40,7 @@ class Hit(NamedTuple):
     score: float
     boxes: list[list[float]]  # each is (x0, y0, x1, y1), or a point (x, y)
     patch: int = -1
+    unplaced: str | None = None  # why a model that places concepts has no point here
 
 
 Strips = dict[str, list[Hit]]
@@ -77,11 +79,19 @@ def _with_places(survey: Survey, strips: dict[int, Strips], album: Album) -> dic
     """In a concept's top images, the model's own point stands in place of the detector's boxes."""
     tops = {hit.row for each in strips.values() for hit in each["top"]}
     rows = sorted(tops & album.pictures.keys())
-    points = dict(zip(rows, places(survey, np.array(rows)), strict=True)) if rows else {}
+    if not rows:
+        return strips
+    (points, unplaced), position = (
+        places(survey, np.array(rows)),
+        {r: i for i, r in enumerate(rows)},
+    )
 
     def pointed(hit: Hit, concept: int) -> Hit:
-        is_placed = hit.row in points and not np.isnan(points[hit.row][concept, 0])
-        return hit._replace(boxes=[points[hit.row][concept].tolist()] if is_placed else [])
+        if hit.row not in position:
+            return hit
+        cause = UNPLACED[unplaced[position[hit.row], concept]]
+        boxes = [] if cause else [points[position[hit.row], concept].tolist()]
+        return hit._replace(boxes=boxes, unplaced=cause)
 
     return {k: each | {"top": [pointed(h, k) for h in each["top"]]} for k, each in strips.items()}
 
@@ -152,10 +162,10 @@ def _corners(boxes: Boxes | None, row: int) -> list[list[float]]:
 
 
 def _shown(survey: Survey, hit: Hit, album: Album) -> list:
-    """Row, classes, score and boxes: a list, as there can be 50,000 of them."""
+    """Row, classes, score, boxes and any cause of no point: a list, as there can be 50,000."""
     boxes = []
     if picture := album.pictures.get(hit.row):
         corners = hit.boxes if hit.patch < 0 else [survey.patch_corners(picture.size)[hit.patch]]
         boxes = np.round(corners, 3).tolist()
     (labels,) = as_lists(survey.test.source_labels[[hit.row]])
-    return [hit.row, labels, round(hit.score, 2), boxes]
+    return [hit.row, labels, round(hit.score, 2), boxes, *filter(None, [hit.unplaced])]

@@ -8,7 +8,7 @@ from cbm_jax.models.base import Model
 from cbm_jax.report.page import outcomes, replay, sightings
 from cbm_jax.report.page.album import Album
 from cbm_jax.report.page.concepts import concept_content
-from cbm_jax.report.page.names import class_titles, image_titles
+from cbm_jax.report.page.names import class_titles, head_phrase, image_titles
 from cbm_jax.report.survey import Survey
 from cbm_jax.report.tables import LEVEL_NAMES
 
@@ -47,6 +47,7 @@ def page_content(survey: Survey, audit: Json | None) -> Json:
             {
                 "key": key,
                 "title": _TITLES.get(key, key).capitalize(),
+                "phrase": head_phrase(key),
                 "predicted": outcomes.as_lists(predicted[chosen]),
                 **outcomes.tallies(survey, predicted),
                 **replay.classifier(survey, key, rows, key in replayed),
@@ -60,7 +61,7 @@ def page_content(survey: Survey, audit: Json | None) -> Json:
             {"row": row, "id": name, **truth}
             for row, name, truth in zip(rows.tolist(), names, truths, strict=True)
         ],
-        "sightings": sightings.sightings(survey, rows),
+        **sightings.sightings(survey, rows),
         "handful": _FEW_OF_A_CLASS,
         "rare": RARE,
         "pictures": {
@@ -75,7 +76,7 @@ def page_content(survey: Survey, audit: Json | None) -> Json:
 
 def _score_meaning(model: Model) -> str:
     if not model.heads:
-        return "A score is the concept's similarity to the image, and 0 where its gate is shut."
+        return "A score is the similarity that the concept's gate lets through."
     if model.provenance.settings.get("head", {}).get("positive_evidence"):
         return "A score is 0 unless the model sees the concept."
     if model.can_locate:

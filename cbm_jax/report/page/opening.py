@@ -188,6 +188,6 @@ def _switch(survey: Survey) -> Iterator[str]:
                 "in the image's patches. The switch chooses which."
             )
     if len(survey.classifiers) > 1:
-        yield "The figures and the explanations all follow it."
+        yield "The explanations follow it, and so does every figure that depends on the choice."
     else:
         yield "This run has one classifier, so there is nothing to switch to."

@@ -8,9 +8,9 @@ from markupsafe import Markup
 from cbm_jax.analyses.corrections import Corrections
 from cbm_jax.data.origin import Json
 from cbm_jax.report.caveats import HANDFUL
-from cbm_jax.report.findings import faithfulness_figures
 from cbm_jax.report.page import summary
 from cbm_jax.report.page.content import page_content
+from cbm_jax.report.page.head_figures import head_figures
 from cbm_jax.report.page.names import without_folders
 from cbm_jax.report.page.opening import opening, switch_name
 from cbm_jax.report.survey import Survey
@@ -36,7 +36,10 @@ def render(name: str, survey: Survey, audit: Json | None, corrections: Correctio
         switch_name=switch_name(survey),
         handful=HANDFUL,
         tables=summary.tables(survey.metrics),
-        faithfulness=faithfulness_figures(survey.metrics),
+        summaries={
+            key: summary.head_summary(survey, key, figures)
+            for key, figures in head_figures(survey).items()
+        },
         facts=summary.facts(survey),
         settings=summary.settings(survey.model.provenance),
         verdict=_verdict(audit) if audit else [],

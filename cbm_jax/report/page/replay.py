@@ -12,7 +12,7 @@ from scipy.sparse import csr_array
 
 from cbm_jax.data.origin import Json
 from cbm_jax.metrics.decisions import keep_largest
-from cbm_jax.models.explanation import GatedExplanation
+from cbm_jax.models.explanation import Explanation, GatedExplanation, MultilabelExplanation
 from cbm_jax.report.survey import Survey
 
 SHOWN_WEIGHTS = 30
@@ -76,26 +76,25 @@ def model_inputs(survey: Survey, rows: np.ndarray, replayed: list[str]) -> Json:
 
 
 def _recorded(survey: Survey, key: str, rows: np.ndarray) -> list[Json]:
-    """Decisions made here, in the shape that `decide` gives in `scripts/model.js`."""
-    arguments, (linear, first, *_) = survey.arguments(key, rows), survey.classifiers[key]
-    names = survey.concepts[first : first + linear.weight.shape[1]]
-    index = {name: first + at for at, name in enumerate(names)}
-    model, thresholds = survey.model, survey.classifiers[key].thresholds
-    margins = model.logits(**arguments) - (0 if thresholds is None else thresholds)
-    orders = np.argsort(-margins, axis=1, kind="stable")[:, :_SHOWN_CLASSES].tolist()
-    probabilities, decisions = model.predict_proba(**arguments).astype(float), []
-    for order, of_image, why in zip(orders, probabilities, model.explain(**arguments), strict=True):
+    """Decisions made here, which `decide` in `scripts/model.js` gives in place of its own."""
+    model, arguments, head = survey.model, survey.arguments(key, rows), survey.classifiers[key]
+    names = survey.concepts[head.first : head.first + head.linear.weight.shape[1]]
+    index = {name: head.first + at for at, name in enumerate(names)}
+    margins = model.logits(**arguments) - (0 if head.thresholds is None else head.thresholds)
+    probabilities = model.predict_proba(**arguments).astype(float)
+    truths, decisions = survey.test.with_(rows=rows).encoded_labels, []
+    for at, why in enumerate(model.explain(**arguments)):
+        order = np.argsort(-margins[at], kind="stable").tolist()
+        explained: dict[int, Explanation] = {order[0]: why}
+        if isinstance(why, MultilabelExplanation):
+            labels = _labels_to_explain(order, margins[at] > 0, truths[at])
+            explained = {label: why.each[label] for label in labels}
+        shown = {*order[:_SHOWN_CLASSES], *explained}
         decision: Json = {
-            "ranking": [{"label": label, "probability": of_image[label]} for label in order],
-            "label": order[0],
-            "terms": [
-                {name: getattr(reason, name) for name in _OF_A_REASON}
-                | {"concept": index[reason.concept]}
-                for reason in why.reasons
+            "ranking": [
+                {"label": c, "probability": probabilities[at, c]} for c in order if c in shown
             ],
-            "unlisted": why.remainder,
-            "bias": why.bias,
-            "logit": why.logit,
+            "explanations": [_terms(label, each, index) for label, each in explained.items()],
         }
         if isinstance(why, GatedExplanation):
             decision["gates"] = {
@@ -105,6 +104,22 @@ def _recorded(survey: Survey, key: str, rows: np.ndarray) -> list[Json]:
             }
         decisions.append(decision)
     return decisions
+
+
+def _labels_to_explain(order: list[int], predicted: np.ndarray, truth: np.ndarray) -> list[int]:
+    """A few of an image's labels: the missed ones, the false alarms, and then the likeliest."""
+    mistakes = (~predicted & (truth == 1), predicted & (truth == 0))
+    wrong = [label for mask in mistakes for label in np.flatnonzero(mask).tolist()]
+    return list(dict.fromkeys([*wrong, *order]))[:_SHOWN_CLASSES]
+
+
+def _terms(label: int, why: Explanation, index: dict[str, int]) -> Json:
+    terms = [
+        {name: getattr(reason, name) for name in _OF_A_REASON} | {"concept": index[reason.concept]}
+        for reason in why.reasons
+    ]
+    totals = {"unlisted": why.remainder, "bias": why.bias, "logit": why.logit}
+    return {"label": label, "terms": terms, **totals}
 
 
 def _first_names(names: tuple[str, ...]) -> Json:

@@ -1,30 +1,30 @@
-"""For each image and concept on the page: its true label, and where the model places it.
+"""For each image and concept on the page: its true label, and where the model places it."""
 
-Each is a table of images × concepts in whole percents, with -1 where nothing is known.
-"""
+from typing import cast
 
 import numpy as np
 
 from cbm_jax.analyses.faithfulness import true_values
 from cbm_jax.data.concept_labels import MISSING
+from cbm_jax.data.origin import Json
+from cbm_jax.models.located import UNPLACED, LocatedModel
 from cbm_jax.report.page.replay import packed
 from cbm_jax.report.survey import Survey
 
-_LOCATED_AT_ONCE = 32
 
-
-def sightings(survey: Survey, rows: np.ndarray) -> dict[str, str]:
-    tables = {}
+def sightings(survey: Survey, rows: np.ndarray) -> Json:
+    """Tables of images × concepts, with a byte in each cell: the true labels, and the places."""
+    tables: Json = {"truth": None, "places": None}
     if (truth := true_values(survey.model, survey.test.with_(rows=rows))) is not None:
         coarse = len(survey.concepts) - truth.shape[1]  # those of a gated model's whole image
         truth = np.pad(truth, ((0, 0), (coarse, 0)), constant_values=MISSING)
-        tables["truth"] = np.where(truth == MISSING, np.nan, truth)
+        tables["truth"] = packed(np.where(truth == MISSING, -1, truth), "i1")
     if survey.model.can_locate:
-        tables["x"], tables["y"] = np.moveaxis(places(survey, rows), -1, 0)
-    return {
-        name: packed(np.nan_to_num(np.round(100 * table), nan=-1), "i1")
-        for name, table in tables.items()
-    }
+        points, unplaced = places(survey, rows)
+        percents = np.round(100 * points)
+        percents[unplaced > 0] = -unplaced[unplaced > 0, None]  # the cause stands in their place
+        tables["places"] = {"percents": packed(percents, "i1"), "causes": UNPLACED}
+    return tables
 
 
 def numbers_per_image(survey: Survey) -> int:
@@ -33,8 +33,6 @@ def numbers_per_image(survey: Survey) -> int:
     return tables * len(survey.concepts) // 4
 
 
-def places(survey: Survey, rows: np.ndarray) -> np.ndarray:
-    """Images × concepts × (x, y), with NaN for a concept that the model cannot place."""
-    batches = np.split(rows, range(_LOCATED_AT_ONCE, len(rows), _LOCATED_AT_ONCE))
-    found = (survey.model.locate(survey.test.with_(rows=batch)) for batch in batches)
-    return np.concatenate([np.where(each.placed[..., None], each.points, np.nan) for each in found])
+def places(survey: Survey, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each image and concept a point, and a position in `UNPLACED` that says if it holds."""
+    return cast(LocatedModel, survey.model).places(survey.test.with_(rows=rows))

@@ -7,11 +7,11 @@ from cbm_jax.data.origin import Json
 from cbm_jax.methods.settings import dotted
 from cbm_jax.models.provenance import Provenance
 from cbm_jax.report import caveats
-from cbm_jax.report.findings import Fact
-from cbm_jax.report.page.names import without_folders
+from cbm_jax.report.findings import Fact, faithfulness_figures
+from cbm_jax.report.page.names import head_phrase, without_folders
 from cbm_jax.report.survey import Survey
 from cbm_jax.report.tables import GATED_ROWS, LEVEL_NAMES, anec_title, percent
-from cbm_jax.report.task_tables import Grid, label_heads, task_figures, task_grids
+from cbm_jax.report.task_tables import Grid, attribute_grid, label_grid, label_heads, task_figures
 
 _SOLVER_TERMS = (
     "λ is the penalty that left so few weights. Each classifier was solved a little denser than "
@@ -22,24 +22,31 @@ _GATE_TERMS = (
     "Matching accuracy is the share of concepts that are open just when they should be, by the "
     "class's list or by the image's true labels. The Jaccard index leaves out those rightly shut."
 )
-_TASK_TERMS = {
-    "label": (
-        "A label is predicted when its probability is above its threshold. Precision is the share "
-        "of those predictions that are right, recall the share of the label's images that are "
-        "found, and F1 their harmonic mean. AUROC and average precision (AP) judge the order of "
-        "the images at any threshold, and are 1 at best."
-    ),
-    "attribute": (
-        "An attribute is a group of concepts of which one holds, or a lone concept that is present "
-        "or absent. Macro F1 counts each of its values equally, so it is low if a rare one is "
-        "missed."
-    ),
-}
+_LABEL_TERMS = (
+    "A label is predicted when its probability is above its threshold. Precision is the share of "
+    "those predictions that are right, recall the share of the label's images that are found, and "
+    "F1 their harmonic mean. AUROC and average precision (AP) judge the order of the images at "
+    "any threshold, and are 1 at best."
+)
+_ATTRIBUTE_TERMS = (
+    "An attribute is a group of concepts of which one holds, or a lone concept that is present or "
+    "absent. Macro F1 counts each of its values equally, so it is low if a rare one is missed."
+)
 _MEANINGS = {
     "balanced accuracy": "each class counts equally, however rare",
     "macro F1": "precision and recall together, averaged over the classes",
     "top-5 accuracy": "the true class is among the five likeliest",
     "AUROC": "how often an image of a class outscores one of another; 0.5 is chance",
+}
+_OF_REASONS = {
+    "not_reasons": (
+        "Reasons by absence",
+        "of the five largest reasons, those with a negative score",
+    ),
+    "top5_changed": (
+        "Reliance on small weights",
+        "decisions that change if a class keeps only its five largest weights",
+    ),
 }
 
 
@@ -48,15 +55,39 @@ class CaptionedTable(NamedTuple):
     notes: list[str]
 
 
+class HeadSummary(NamedTuple):
+    """The parts of the overview that are drawn once for each head."""
+
+    faithfulness: list[Fact]
+    measures: list[Fact]
+    labels: CaptionedTable | None
+
+
+def head_summary(survey: Survey, key: str, figures: Json) -> HeadSummary:
+    """`figures` are those of the head `key`, from `head_figures`."""
+    judged = survey.metrics.get("faithfulness", {}) | {"true_evidence": figures["true_evidence"]}
+    measures, labels = [], None
+    if "labels" in figures:
+        labels = CaptionedTable(label_grid(figures, head_phrase(key)), [_LABEL_TERMS])
+    else:
+        for name, value in task_figures(figures).items():
+            measures.append(Fact(name[0].upper() + name[1:], value, _MEANINGS[name]))
+    for name, (title, meaning) in _OF_REASONS.items():
+        if figures.get(name) is not None:
+            measures.append(Fact(title, percent(figures[name]), meaning))
+    return HeadSummary(faithfulness_figures({"faithfulness": judged}), measures, labels)
+
+
 def tables(metrics: Json) -> Iterator[CaptionedTable]:
+    """The table that sets the heads side by side, and that of the concepts' accuracy."""
     rough = list(caveats.small_sample_notes(metrics))
     if "levels" in metrics:
         yield CaptionedTable(_levels(metrics), [*rough, _GATE_TERMS])
     else:
         notes = [*rough, *caveats.unreached_notes(metrics), _SOLVER_TERMS]
         yield CaptionedTable((label_heads if metrics.get("multilabel") else _heads)(metrics), notes)
-    for grid in task_grids(metrics):
-        yield CaptionedTable(grid, [_TASK_TERMS[grid.header[0]]])
+    if attributes := metrics.get("attributes"):
+        yield CaptionedTable(attribute_grid(attributes), [_ATTRIBUTE_TERMS])
 
 
 def facts(survey: Survey) -> Iterator[Fact]:
@@ -75,14 +106,6 @@ def facts(survey: Survey) -> Iterator[Fact]:
         yield Fact("Concept labels", source)
     if dropped := provenance.training.get("dropped_concepts"):
         yield Fact("Concepts dropped in training", f"{len(dropped):,}", "run.json names them")
-    at = f"at NEC {metrics['nec']}" if "nec" in metrics else LEVEL_NAMES[metrics["levels"][0]]
-    for name, value in {} if survey.model.multilabel else task_figures(metrics).items():
-        yield Fact(f"{name[0].upper()}{name[1:]}, {at}", value, _MEANINGS[name])
-    if "ncc" in metrics:
-        meaning = "of the five largest reasons, those with a negative score"
-        yield Fact(f"Reasons by absence, {at}", percent(metrics["not_reasons"]), meaning)
-        meaning = "decisions that change if a class keeps only its five largest weights"
-        yield Fact(f"Reliance on small weights, {at}", percent(metrics["top5_changed"]), meaning)
 
 
 def settings(provenance: Provenance) -> list[Fact]:

@@ -58,9 +58,11 @@ function addressOf({ section, item, ...choices }) {
 let state = readAddress(location.hash);
 const chosenHead = () => headOf(state.head ?? content.main);
 
+const isAnySwitchSet = () => state.on?.length > 0 || state.off?.length > 0;
+
 /** The address of an item, for the head that is chosen now. */
 const linkTo = (section, item, choices) =>
-  addressOf({ section, item, head: state.head, ...choices });
+  addressOf({ ...choices, section, item, head: state.head });
 
 /** `list` with `value` added, or removed if it was there. */
 const toggled = (list = [], value) =>

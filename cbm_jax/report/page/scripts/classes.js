@@ -51,7 +51,7 @@ function classDetail(head, label) {
     size
       ? [
           quiet(
-            `${task.tally(head, label)} ${atHead(head)}. `,
+            `${task.tally(head, label)} ${head.phrase}. `,
             size < content.handful && "That is too few for the percentage to say much. ",
             images.some((image) => image.labels.includes(label)) &&
               el("a", gallery, "See its images"),

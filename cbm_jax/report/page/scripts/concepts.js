@@ -10,20 +10,26 @@ const VERDICTS = {
   undecided: "the labels are too few or too uniform to judge it by",
 };
 
-/** Each hit is a row, its classes, its score and its boxes. A box of two numbers is a point. */
+/** A box, or a point. Their coordinates are fractions of the picture's width and height. */
+function boxOrPoint(corners) {
+  const [x, y] = corners.map((share) => percent(share));
+  if (corners.length === 2) return el("span", { class: "point", style: `left: ${x}; top: ${y}` });
+  return el("span", { class: "box", style: placed(corners) });
+}
+
+/** Each hit is a row, its classes, its score, its boxes, and why it has no point if it might. */
 function strip(title, hits) {
-  const figure = ([row, labels, score, boxes]) => {
-    const overlays = boxes.map((box) =>
-      box.length === 2 ? pin(box) : el("span", { class: "box", style: placed(box) }),
-    );
-    const shown = picture(row, namesOf(labels), overlays);
+  const figure = ([row, labels, score, boxes, cause]) => {
+    const shown = picture(row, namesOf(labels), boxes.map(boxOrPoint));
     const at = images.findIndex((image) => image.row === row);
+    const choices = lastVisits.decisions?.item === at ? lastVisits.decisions : {};
+    const href = addressOf({ ...choices, section: "decisions", item: at, head: state.head });
     const name = row in content.pictures && el("span", {}, namesOf(labels));
     return el(
       "figure",
       {},
-      at < 0 ? shown : link("decisions", at, shown),
-      el("figcaption", {}, el("b", {}, score.toFixed(2)), name),
+      at < 0 ? shown : el("a", { href, "data-key": `to image ${at}` }, shown),
+      el("figcaption", {}, el("b", {}, score.toFixed(2)), name, cause && noPoint(cause)),
     );
   };
   return hits?.length > 0 && [el("h3", {}, title), el("div", { class: "strip" }, hits.map(figure))];
@@ -65,7 +71,7 @@ function conceptDetail(head, k) {
     el(
       "h3",
       {},
-      `${head.recorded ? "Used most by" : "Used by"} ${counted(users.length, task.noun, task.nouns)} ${atHead(head)}`,
+      `${head.recorded ? "Used most by" : "Used by"} ${counted(users.length, task.noun, task.nouns)} ${head.phrase}`,
     ),
     bars(rows),
     users.length > USERS && quiet(`These are the ${USERS} largest weights.`),

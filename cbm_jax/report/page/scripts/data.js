@@ -87,20 +87,18 @@ function usage(head) {
   return (head.usage = { count, size });
 }
 
-/** Reads a table of images × concepts from `sightings.py`. Gives undefined where nothing is known. */
-function percentages(packed) {
-  const table = packed && unpack(packed, Int8Array);
-  return (image, concept) => {
-    const value = table?.[image * concepts.names.length + concept];
-    return value >= 0 ? value / 100 : undefined;
-  };
+const trueLabels = content.truth && unpack(content.truth, Int8Array);
+const places = content.places && unpack(content.places.percents, Int8Array);
+
+/** Whether a concept is true of an image, or undefined if nobody has said. */
+function truthOf(image, concept) {
+  const label = trueLabels?.[image * concepts.names.length + concept];
+  return label >= 0 ? label > 0 : undefined;
 }
 
-/** Of a concept in an image: the place that the model points to, and the truth. */
-const sightings = (() => {
-  const [truth, x, y] = ["truth", "x", "y"].map((name) => percentages(content.sightings[name]));
-  return {
-    truth: (...at) => (truth(...at) === undefined ? undefined : truth(...at) > 0),
-    point: (...at) => (x(...at) === undefined ? undefined : [x(...at), y(...at)]),
-  };
-})();
+/** The `point` where a located model sees a concept in an image, or the `cause` of none. */
+function placeOf(image, concept) {
+  if (!places) return {};
+  const [x, y] = rowOf(places, image * concepts.names.length + concept, 2);
+  return x < 0 ? { cause: content.places.causes[-x] } : { point: [x / 100, y / 100] };
+}

@@ -1,6 +1,7 @@
 // One image's decision: its picture, the likeliest classes, and the reasons for one of them.
 
-function rankedClasses({ head, image, decision }) {
+function rankedClasses(shown) {
+  const { head, decision } = shown;
   const row = ({ label, probability }) => {
     const isExplained = label === decision.label;
     const explain = () => choose({ why: label });
@@ -8,7 +9,7 @@ function rankedClasses({ head, image, decision }) {
       name: head.recorded
         ? classes[label]
         : plainButton(`why ${label}`, classes[label], explain, { "aria-pressed": isExplained }),
-      detail: task.remark(head, image, label),
+      detail: task.remark(shown, label),
       value: probability,
       text: percent(probability),
       kind: (isMultilabel ? decision.predicted.includes(label) : isExplained) ? "" : "minor",
@@ -17,22 +18,49 @@ function rankedClasses({ head, image, decision }) {
   return el("div", { class: "ranking" }, bars(decision.ranking.map(row), [1]));
 }
 
-const PIN_WIDTH = 0.05; // as a share of the picture's side
+const PIN_WIDTH = 7.5; // in hundredths of the picture's longer side
 
-/** The picture under its patches, if the head reads patches, and the places of the reasons. */
-function markedPicture({ head, image, decision }, reasons) {
-  const { row, id } = images[image];
-  if (!(row in content.pictures)) return null;
-  const marks = []; // reasons whose pins would cover each other share the first one's
-  reasons.forEach((term, at) => {
-    const place = placeOf(image, decision, term);
-    if (!place) return;
-    const isNear = ({ place: [x, y] }) => Math.hypot(x - place[0], y - place[1]) < PIN_WIDTH;
-    if (!marks.some(isNear)) marks.push({ place, numbers: [] });
-    marks.find(isNear).numbers.push(at + 1);
+/** The place nearest to `point` where a pin lies within the picture and covers none of `taken`. */
+function freePlace([x, y], taken, size) {
+  const rings = [0, 1.5, 2.7, 3.9].map((pins) => pins * PIN_WIDTH);
+  const angles = range(12).map((hour) => (Math.PI * hour) / 6);
+  const candidates = rings.flatMap((radius) =>
+    angles.map((angle) => [x + radius * Math.cos(angle), y + radius * Math.sin(angle)]),
+  );
+  const isFree = (place) =>
+    place.every((at, axis) => at >= PIN_WIDTH / 2 && at <= size[axis] - PIN_WIDTH / 2) &&
+    taken.every((other) => Math.hypot(other[0] - place[0], other[1] - place[1]) >= PIN_WIDTH);
+  return candidates.find(isFree) ?? [x, y];
+}
+
+/** Each reason's number at its point. One that has no room there stands aside, on a line to it. */
+function pointPins({ image }, reasons) {
+  const pixels = content.pictures[images[image].row].size;
+  const size = pixels.map((length) => (100 * length) / Math.max(...pixels));
+  const [taken, lines, pins] = [[], [], []];
+  reasons.forEach(({ concept }, at) => {
+    const point = placeOf(image, concept).point?.map((share, axis) => share * size[axis]);
+    if (!point) return;
+    const [x, y] = freePlace(point, taken, size);
+    taken.push([x, y]);
+    lines.push(svg("line", { x1: point[0], y1: point[1], x2: x, y2: y }));
+    const disc = svg("circle", { cx: x, cy: y, r: PIN_WIDTH / 2 });
+    pins.push(svg("g", {}, disc, svg("text", { x, y }, at + 1)));
   });
-  const pins = marks.map(({ place, numbers }) => pin(place, numbers.join(" ")));
-  return picture(row, id, head.key === "low" && patchButtons(image), pins);
+  return svg("svg", { class: "points", viewBox: `0 0 ${size.join(" ")}` }, lines, pins);
+}
+
+/** The picture, with the reasons' numbers on its patches or at their points. */
+function markedPicture(shown, reasons) {
+  const { row, id } = images[shown.image];
+  if (!(row in content.pictures)) return null;
+  const hasPatches = shown.decision.gates?.patches.length > 0;
+  return picture(
+    row,
+    id,
+    hasPatches && patchButtons(shown, reasons),
+    places && pointPins(shown, reasons),
+  );
 }
 
 /** What is predicted; with one class an image, also how probable that is. */
@@ -47,7 +75,7 @@ function outcomeOf(shown, reasons) {
   const verdict = right ? "Right" : `Wrong: ${task.verdict(image, decision.predicted)}`;
   const change = prediction === before ? "The same as before" : `Was ${before}`;
   document.getElementById("announcer").textContent = `${prediction}. ${verdict}.`;
-  const patches = decision.gates?.patches.length > 0 && patchNames(decision.gates.patches);
+  const patches = decision.gates?.patches.length > 0 && patchBoxes(shown, reasons);
   return [
     el(
       "header",
@@ -70,8 +98,9 @@ function outcomeOf(shown, reasons) {
     el(
       "div",
       { "data-steady": "gates" },
-      decision.gates && gatesOfImage(decision.gates),
+      decision.gates?.image && gatesOfImage(decision.gates),
       patches && rankedClasses(shown),
+      decision.gates && gatesExplained(decision.gates),
     ),
   ];
 }
@@ -83,12 +112,7 @@ function decisionPanel() {
 
   function drawDecision(head, image) {
     const edits = head.recorded ? new Map() : chosenEdits();
-    const unedited = decide(
-      head,
-      image,
-      new Map(),
-      state.why ?? (isMultilabel ? state.class : undefined),
-    );
+    const unedited = decide(head, image, new Map(), state.why ?? task.labelToExplain(head, image));
     // The class that is explained stays while switches are pressed, even once another one wins.
     const decision = edits.size ? decide(head, image, edits, unedited.label) : unedited;
     const shown = { head, image, edits, settled: withRivals(edits), decision, unedited };

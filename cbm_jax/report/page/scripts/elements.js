@@ -40,11 +40,6 @@ function matches(name, query) {
   return wanted.every(has) || fold(name).includes(fold(query.trim()));
 }
 
-function atHead({ key, title, isSparse }) {
-  if (isSparse) return `at NEC ${key}`;
-  return isGated ? `from the ${title.toLowerCase()}` : "in the dense head";
-}
-
 const quiet = (...text) => el("p", { class: "quiet" }, text);
 const notes = (texts) => texts.map((text) => el("p", { class: "note" }, text));
 const tag = (text, kind = "") => el("span", { class: `tag ${kind}` }, text);
@@ -88,13 +83,18 @@ function segmented(name, choices, chosen, onpress, key = name) {
 }
 
 /** Sets the choice `find`. All that is typed into it is one step in the history. */
-function searchBox(name, onchange = () => {}) {
-  const oninput = ({ target: { value } }) => {
+function searchBox(name, onenter, onchange = () => {}) {
+  function oninput({ target: { value } }) {
     choose({ find: value }, { replaces: Boolean(state.find && value) });
     onchange();
-  };
+  }
+  function onkeydown(event) {
+    if (event.key !== "Enter" || event.isComposing) return;
+    event.preventDefault(); // or the key would go on to press what gets the focus
+    onenter();
+  }
   const names = { placeholder: name, "aria-label": name, "data-key": "find" };
-  return el("input", { type: "search", ...names, oninput });
+  return el("input", { type: "search", ...names, oninput, onkeydown });
 }
 
 function showValue(control, value = "") {
@@ -129,11 +129,6 @@ function placed([x0, y0, x1, y1]) {
   return `left: ${left}; top: ${top}; width: ${width}; height: ${height}`;
 }
 
-/** A mark at a point of a picture, given as fractions of its width and height. */
-function pin([x, y], ...text) {
-  return el("span", { class: "pin", style: `left: ${percent(x)}; top: ${percent(y)}` }, text);
-}
-
 /** A row's picture, whole and within a square, under `overlays`; without one, its description. */
 function picture(row, description, ...overlays) {
   const shown = content.pictures[row];
@@ -156,5 +151,5 @@ function picture(row, description, ...overlays) {
 
 function weightsNote(head) {
   const kept = `each class's ${content.shownWeights} largest weights`;
-  return head.recorded && notes([`To keep the page small, it holds only ${kept} ${atHead(head)}.`]);
+  return head.recorded && notes([`To keep the page small, it holds only ${kept} ${head.phrase}.`]);
 }

@@ -24,9 +24,10 @@ function refilter(changes) {
 
 function tile(head, at, isChosen, isTabStop) {
   const [truth, predicted] = [namesOf(images[at].labels), head.predicted[at]];
-  const mistake = isRight(at, predicted, state.class) ? "" : `, taken for ${namesOf(predicted)}`;
+  const mistake = isRight(at, predicted, state.class) ? "" : `: ${task.mistakeText(at, predicted)}`;
+  const choices = isChosen ? state : { class: state.class, outcome: state.outcome };
   const attributes = {
-    href: linkTo("decisions", at, { class: state.class, outcome: state.outcome }),
+    href: linkTo("decisions", at, choices),
     title: truth + mistake,
     class: mistake && "wrong",
     tabindex: isTabStop ? 0 : -1,
@@ -65,8 +66,11 @@ function decisionsView(section) {
     const wrong = shown.filter((at) => !isRight(at, head.predicted[at], state.class)).length;
     fill(
       tally,
-      `${counted(shown.length, "image")}, ${whole(wrong)} wrong ${atHead(head)}. `,
-      shown.length > 1 && "The keys ← and → step through them.",
+      `${counted(shown.length, "image")}, ${whole(wrong)} wrong ${head.phrase}. `,
+      shown.length > 1 &&
+        (isAnySwitchSet()
+          ? "Opening another one clears the switches."
+          : "The keys ← and → step through them."),
       chosen !== undefined && !shown.includes(chosen) && " The open one is not among them.",
     );
   }

@@ -25,7 +25,7 @@ function readLevel(head, image, edits) {
   const draws = range(bars.length / size).map((draw) =>
     logits.map((logit, i) => (gated.softCutoff ? sigmoid(logit) : logit > bars[draw * size + i])),
   );
-  return { head, patches, width, scores: rowOf(scores, image, size), logits, draws };
+  return { head, patches, width, scores: rowOf(scores, image, size), draws };
 }
 
 /** How far each attribute is let through, given the whole image's indicators. */
@@ -45,14 +45,17 @@ function linked(high) {
   return totals.map((total, k) => total / Math.max(link === "owners" ? counts[k] : active, 1));
 }
 
-/** For each patch, the concepts that are active in most draws, the most similar first. */
-function activeNames({ head, patches, width, scores, draws }) {
-  const isActive = (i) =>
-    draws.filter((draw) => draw[i] > (gated.softCutoff ?? 0)).length > draws.length / 2;
+/** In how many draws a gate is open. `cell` counts through the level's patches × concepts. */
+const timesOpen = ({ draws }, cell) =>
+  draws.filter((draw) => draw[cell] > (gated.softCutoff ?? 0)).length;
+
+/** For each patch, the concepts that are open in most draws, the most similar first. */
+function activeNames(level) {
+  const { head, patches, width, scores, draws } = level;
   return range(patches).map((patch) => {
     const own = rowOf(scores, patch, width);
     const names = range(width)
-      .filter((k) => isActive(patch * width + k))
+      .filter((k) => timesOpen(level, patch * width + k) > draws.length / 2)
       .sort((a, b) => own[b] - own[a])
       .map((k) => (own[k] < 0 ? "NOT " : "") + concepts.names[head.first + k]);
     return { names, count: names.length };
@@ -81,20 +84,26 @@ function meanOf(vectors) {
   return vectors[0].map((_, i) => sum(vectors.map((vector) => vector[i])) / vectors.length);
 }
 
-/** The patch that gave most of a concept's score for a class, over all draws, if any did. */
+/** The patch that gave most of a concept's score for a class, over all draws, if it has a score. */
 function strongestPatch({ head, patches }, draws, label, concept) {
   const read = draws.map((draw) => draw.patchesFor(label));
-  const sizes = range(patches).map((patch) =>
-    Math.abs(sum(read.map((inputs) => (inputs[patch] ? inputs[patch][concept - head.first] : 0)))),
+  const parts = range(patches).map((patch) =>
+    sum(read.map((inputs) => (inputs[patch] ? inputs[patch][concept - head.first] : 0))),
   );
-  return Math.max(...sizes) > 0 ? argmax(sizes) : undefined;
+  const sign = Math.sign(sum(parts));
+  return sign ? argmax(parts.map((part) => sign * part)) : undefined;
 }
 
-/** The probability that a concept's own gate is open, in the patch where that is highest. */
-function gateProbability({ head, patches, width, logits }, concept) {
-  return sigmoid(
-    Math.max(...range(patches).map((at) => logits[at * width + concept - head.first])),
-  );
+/** Says how open a concept's gate is in `patch`, or by default wherever it is most so. */
+function openness(level, concept, patch) {
+  const { head, patches, width, draws } = level;
+  const within = patch === undefined ? range(patches) : [patch];
+  const cells = within.map((at) => at * width + concept - head.first);
+  if (gated.softCutoff)
+    return `gate ${percent(Math.max(...cells.map((i) => draws[0][i])), 0)} open`;
+  const times = Math.max(...cells.map((cell) => timesOpen(level, cell)));
+  if (draws.length > 1) return `open in ${times} of ${draws.length} draws`;
+  return times ? "gate open" : "gate shut";
 }
 
 function replayGates(head, image, edits) {
@@ -126,8 +135,19 @@ function replayGates(head, image, edits) {
       image: high && activeNames(high)[0],
       patches: level === low ? activeNames(low) : [],
       shutOwnersOf,
-      probabilityOf: (concept) => gateProbability(concept < head.first ? high : level, concept),
+      openness: (k, patch) => openness(k < head.first ? high : level, k, patch),
       patchOf: (label, k) => (level === low ? strongestPatch(low, draws, label, k) : undefined),
     },
   };
 }
+
+const gatedFamily = {
+  replay: replayGates,
+  sides: ["Shut", "Open"],
+  question: "What if a gate were shut, or open?",
+  switchMeaning:
+    "Shut and Open overrule a gate, and leave the similarity as it is; press again to undo.",
+  notMeaning: "NOT marks a similarity below the average, which can count for a class too.",
+};
+
+const family = isGated ? gatedFamily : scoredFamily;

@@ -1,11 +1,9 @@
 // The switches that overrule the model about a concept. The address holds them as `on` and `off`.
 
 const SUGGESTIONS = 6;
-const OWNERS_NAMED = 3;
-const SIDES = [
-  [false, "Off"],
-  [true, "On"],
-];
+
+/** "on" or "off"; for a gate, "open" or "shut". */
+const sideName = (value) => family.sides[+value].toLowerCase();
 
 /** By name, as concepts of one name are switched together. */
 function chosenEdits() {
@@ -52,31 +50,24 @@ function groupChooser({ name, members, values }, settled) {
   );
 }
 
-/** Pressing the pressed side undoes it. `where` tells two switches of one concept apart. */
-function conceptSwitch(concept, edits, where) {
+/** Pressing the pressed side undoes it. `where` tells two switches of one concept apart.
+ *
+ * A side that follows from the choices in its group is pressed too, and undoes those.
+ */
+function conceptSwitch(concept, { edits, settled }, where) {
   const name = concepts.names[concept];
-  const press = (value) => setConcept(concept, edits.get(name) === value ? undefined : value);
-  return segmented(name, SIDES, edits.get(name), press, `${where} ${concept}`);
-}
-
-/** Says so if a patch's concept is switched on in vain, and offers the gates that would let it in. */
-function blockedNote({ gates }, concept, edits, where) {
-  const owners = edits.get(concepts.names[concept]) && gates?.shutOwnersOf?.(concept);
-  if (!owners) return null;
-  const button = (k) =>
-    plainButton(`${where} owner ${k}`, concepts.names[k], () => setConcept(k, true));
-  const buttons = owners.slice(0, OWNERS_NAMED).map((k, at) => [at > 0 && " or ", button(k)]);
-  return el(
-    "span",
-    { class: "blocked" },
-    "No effect: it counts only while a class that has it is on for the whole image.",
-    owners.length > 0 && [" Switch on ", buttons, "."],
-  );
+  function press(value) {
+    if (settled.get(name) !== value) return setConcept(concept, value);
+    const [on, off] = withoutChoices(edits.has(name) ? [concept] : membersWith(concept));
+    choose({ on, off });
+  }
+  const sides = [false, true].map((value) => [value, family.sides[+value]]);
+  return segmented(name, sides, settled.get(name), press, `${where} ${concept}`);
 }
 
 /** The main concepts of these classes. Before those of patches come the classes' own gates. */
 function suggestions(head, labels) {
-  const owners = head.first > 0 ? labels : [];
+  const owners = gated?.link && head.first === classes.length ? labels : [];
   const each = Math.ceil((SUGGESTIONS - owners.length) / labels.length);
   const main = labels.flatMap((label) => weightsOfClass(head, label).slice(0, each));
   return [...new Set([...owners, ...main.map(({ concept }) => concept)])];
@@ -100,7 +91,7 @@ function pythonCall(head, edits) {
  * With several labels, they are those of the label that is explained.
  */
 function offeredSwitches(shown) {
-  const { head, image, edits, decision, unedited } = shown;
+  const { head, image, decision, unedited } = shown;
   const [truth] = images[image].labels;
   const rival = unedited.ranking.find(({ label }) => label !== truth);
   const labels = isMultilabel ? [decision.label] : rival ? [truth, rival.label] : [truth];
@@ -115,10 +106,10 @@ function offeredSwitches(shown) {
     const detail = [
       beliefTags(shown, k, decision.probabilityOf?.(k)),
       el("span", {}, k < head.first ? "a gate of the whole image" : use),
-      blockedNote(decision, k, edits, "found"),
+      gateNote(shown, k, "found"),
     ];
     const name = el("span", { class: "name" }, conceptLink(k), el("small", {}, detail));
-    return el("li", { "data-steady": `switch ${k}` }, name, conceptSwitch(k, edits, "found"));
+    return el("li", { "data-steady": `switch ${k}` }, name, conceptSwitch(k, shown, "found"));
   };
   return [
     el("ul", { class: "switches" }, found.slice(0, SUGGESTIONS).map(row)),
@@ -129,10 +120,11 @@ function offeredSwitches(shown) {
 }
 
 function listOfEdits({ head, edits }) {
+  if (!edits.size) return quiet("No switch is set.");
   const button = (text, onclick) =>
     el("button", { class: "tag", title: "Undo", "data-key": `undo ${text}`, onclick }, text);
   const undo = ([name, on]) =>
-    button(`${name}: ${on ? "on" : "off"} ×`, () => setConcept(concepts.names.indexOf(name)));
+    button(`${name}: ${sideName(on)} ×`, () => setConcept(concepts.names.indexOf(name)));
   const reset = button("Reset all", () => choose({ on: [], off: [] }));
   return [
     el("p", { class: "tags" }, [...edits].map(undo), reset),
@@ -144,19 +136,20 @@ function listOfEdits({ head, edits }) {
 /** Returns the panel, and the function that draws it for a decision. */
 function interventionPanel() {
   const [title, body] = [el("h3", { "data-steady": "intervene" }), el("div")];
-  const search = searchBox("Find any concept");
+  const search = searchBox("Find any concept", () => body.querySelector("button")?.focus());
 
   function drawIntervention(shown) {
     const { head, image, edits, decision } = shown;
     const kind = isRight(image, decision.predicted) ? "good" : "bad";
     const now = tag(`Now ${predictionOf(decision).filter(Boolean).join(", ")}`, kind);
-    fill(title, "What if a concept were off, or on?", edits.size > 0 && now);
+    fill(title, family.question, edits.size > 0 && now);
     showValue(search, state.find);
     search.hidden = Boolean(head.recorded);
     if (head.recorded) {
-      const why = `There are too many weights ${atHead(head)} for the page to hold`;
+      const why = `There are too many weights ${head.phrase} for the page to hold`;
       fill(body, notes([`${why}. Intervene from Python, with model.predict(…, values=…).`]));
-    } else fill(body, offeredSwitches(shown), edits.size > 0 && listOfEdits(shown));
+    } else
+      fill(body, offeredSwitches(shown), el("div", { "data-steady": "edits" }, listOfEdits(shown)));
   }
   return [el("div", { class: "intervention" }, title, search, body), drawIntervention];
 }

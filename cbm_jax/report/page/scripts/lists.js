@@ -31,7 +31,7 @@ function searchableView(section, { noun, names, orders, aside, detail, remarks =
     choose({ order: target.value });
     backToTop();
   }
-  const search = searchBox(`Search ${name}`, backToTop);
+  const search = searchBox(`Search ${name}`, () => list.querySelector("a")?.click(), backToTop);
   const order = el(
     "select",
     { "aria-label": "Order", "data-key": "order", onchange: reorder },
@@ -62,7 +62,11 @@ function searchableView(section, { noun, names, orders, aside, detail, remarks =
   return (head) => {
     const key = state.order in orders ? state.order : "";
     const sorted = range(names.length).sort(orders[key][1](head));
-    const found = sorted.filter((at) => matches(names[at], state.find ?? ""));
+    const query = state.find?.trim().toLowerCase() ?? "";
+    const isExact = (at) => names[at].toLowerCase() === query;
+    const found = sorted
+      .filter((at) => matches(names[at], query))
+      .sort((a, b) => isExact(b) - isExact(a));
     const chosen = positionIn(names)(state.item ?? found[0] ?? sorted[0]);
     // The list reaches just beyond a newly chosen item, so that arrow keys can go on from there.
     if (chosen !== lastChosen) limit = Math.max(limit, found.indexOf(chosen) + 2);

@@ -16,11 +16,6 @@ function drawFrame(head) {
     const { view = state.section, head: key = head.key } = part.dataset;
     part.hidden = view !== state.section || key !== head.key;
   }
-  for (const link of document.querySelectorAll("nav a")) {
-    const section = link.dataset.section;
-    link.href = addressOf({ ...lastVisits[section], section, head: state.head });
-    link.setAttribute("aria-current", section === state.section ? "page" : "false");
-  }
   const heading = document.getElementById("switch-name").textContent;
   const titles = heads.map(({ key, title }) => [key, title]);
   fill(
@@ -31,6 +26,15 @@ function drawFrame(head) {
   fill(document.getElementById("notice"), state.problems.length > 0 && notes([lacking]));
 }
 
+/** Each tab leads to its section as the reader left it. */
+function drawTabs() {
+  for (const link of document.querySelectorAll("nav a")) {
+    const section = link.dataset.section;
+    link.href = addressOf({ ...lastVisits[section], section, head: state.head });
+    link.setAttribute("aria-current", section === state.section ? "page" : "false");
+  }
+}
+
 /** Draws `state`, and gives the focus to the control that `memory` stands for. */
 function draw(memory) {
   const head = chosenHead();
@@ -38,8 +42,10 @@ function draw(memory) {
   drawers[state.section] ??= VIEWS[state.section](currentSection());
   state.item = drawers[state.section](head);
   lastVisits[state.section] = state;
-  const heir = memory && (recall(memory) ?? visible("main [data-heading]")[0] ?? currentSection());
-  heir?.focus({ preventScroll: true });
+  drawTabs();
+  if (!memory) return;
+  const heir = recall(memory) ?? blockAround(memory) ?? visible("main [data-heading]")[0];
+  (heir ?? currentSection()).focus({ preventScroll: true });
 }
 
 /** Makes `next` the state, as a new step in the history unless it `replaces` the last one. */
@@ -67,11 +73,18 @@ function revealItem() {
   scrollToDetail(currentSection());
 }
 
-/** Left and right step through the section's items. So do up and down, from within its list. */
+/** Left and right step through the section's items. So do up and down, from within its list.
+ *
+ * On a concept's switch, they move between its sides. While any is set, they work only in the
+ * list, as leaving the image would clear it.
+ */
 function stepByArrow(event) {
   const [list] = visible(".list, .gallery");
   const isModified = event.altKey || event.ctrlKey || event.metaKey || event.shiftKey;
   if (!list || isModified || event.target.closest("input, select, .scrolls")) return;
+  const sides = event.target.closest(".detail .segmented")?.children;
+  if (sides) return sides[["ArrowLeft", "ArrowRight"].indexOf(event.key)]?.focus();
+  if (isAnySwitchSet() && !list.contains(event.target)) return;
   const items = [...list.querySelectorAll("a")];
   const across = items.filter((item) => item.offsetTop === items[0].offsetTop).length;
   const steps = { ArrowLeft: -1, ArrowRight: 1 };

@@ -37,6 +37,16 @@ function replayScores(head, image, edits) {
   };
 }
 
+/** How a model whose heads read concept scores decides, and the page's words for its switches. */
+const scoredFamily = {
+  replay: replayScores,
+  sides: ["Off", "On"],
+  question: "What if a concept were off, or on?",
+  switchMeaning: "Off and On overrule the model; press again to undo.",
+  notMeaning:
+    "NOT marks a concept that the model takes to be absent, which can count for a class too.",
+};
+
 /** The terms of a class's logit, by size. A group is one term, under its likeliest value. */
 function termsOf(head, label, { scoresFor, probabilityOf }) {
   const [scores, totals] = [scoresFor(label), new Map()];
@@ -60,11 +70,15 @@ function termsOf(head, label, { scoresFor, probabilityOf }) {
 /** The likeliest classes, and the terms of the logit of `label`, by default the first of them.
  *
  * With several labels, "likeliest" means highest above its threshold. A recorded decision has only
- * the first terms, and the sum of the others.
+ * a few labels' first terms, and the sum of the others.
  */
 function decide(head, image, edits, label) {
-  if (head.recorded) return { ...head.recorded[image], predicted: head.predicted[image] };
-  const replayed = (isGated ? replayGates : replayScores)(head, image, edits);
+  if (head.recorded) {
+    const { ranking, explanations, gates } = head.recorded[image];
+    const explanation = explanations.find((each) => each.label === label) ?? explanations[0];
+    return { ranking, predicted: head.predicted[image], ...explanation, gates };
+  }
+  const replayed = family.replay(head, image, edits);
   const { logits, gates, probabilityOf } = replayed;
   const margins = logits.map((logit, at) => logit - (head.thresholds?.[at] ?? 0));
   const [probabilities, predicted] = [task.probabilities(logits), task.predicted(margins)];

@@ -59,8 +59,16 @@ function accuracyByNec(head) {
   return chartCard(description, metrics.baselines ? caption : "On the test images.");
 }
 
+/** Stands in for a chart of one head alone, while another is chosen. */
+function measuredElsewhere(title, head) {
+  const where = head?.phrase ?? "for a head that the model lacks";
+  return card(title, quiet(`This was measured only ${where}.`));
+}
+
 /** What `cbm correct` measured: by overwriting concepts, and by taking corrections as evidence. */
-function correctionCurves({ nec, corrected, counted, accuracy, as_evidence }) {
+function correctionCurves(head, { nec, corrected, counted, accuracy, as_evidence }) {
+  const measured = headOf(String(nec ?? content.main));
+  if (measured !== head) return measuredElsewhere("Accuracy as concepts are corrected", measured);
   const unit = counted === "groups" ? "Attributes" : "Concepts";
   const x = { title: `${unit} corrected in each image`, ticks: corrected, ranked: true };
   const curves = (title, byOrder, caption) => {
@@ -73,10 +81,9 @@ function correctionCurves({ nec, corrected, counted, accuracy, as_evidence }) {
     );
     return chartCard({ title, x, y: { ...shareAxis, covers: heights.flat() }, series }, caption);
   };
-  const head = headOf(String(nec));
   return [
     curves(
-      `Accuracy as concepts are corrected${head ? `, ${atHead(head)}` : ""}`,
+      `Accuracy as concepts are corrected, ${head.phrase}`,
       accuracy,
       "Each test image's concepts are set to their true labels, one after another. A curve falls " +
         "if the labels are noisy, or if the model reads more into a concept than its name says.",
@@ -107,10 +114,12 @@ function regularisationPath(head) {
   return points.length > 1 && chartCard(description, PATH_CAPTION);
 }
 
-function sparsitySearch({ tried, wanted }) {
+function sparsitySearch(head, { level, tried, wanted }) {
+  const title = "Accuracy against the share of open gates";
+  if (level !== head.key) return measuredElsewhere(title, headOf(level));
   const points = tried.map(({ active, accuracy }) => ({ x: active, y: accuracy }));
   const description = {
-    title: "Accuracy against the share of open gates",
+    title,
     x: { ...shareAxis, title: "Open gates, with the share asked for" },
     y: shareAxis,
     series: [{ name: "validation", points: points.sort((a, b) => a.x - b.x) }],
@@ -132,7 +141,7 @@ function weakestClasses(head) {
       text: percent(value, 0),
     }));
   return card(
-    `The ${task.nouns} with the lowest ${task.qualityName} ${atHead(head)}`,
+    `The ${task.nouns} with the lowest ${task.qualityName} ${head.phrase}`,
     bars(rows, [1]),
   );
 }
@@ -146,7 +155,7 @@ function mostUsedConcepts(head) {
     .map((k) => ({ name: conceptLink(k), value: size[k], text: size[k].toFixed(2) }));
   const caption = quiet(`The sizes of a concept's weights, summed over the ${task.nouns}.`);
   return card(
-    `Concepts with the most weight ${atHead(head)}`,
+    `Concepts with the most weight ${head.phrase}`,
     bars(rows),
     caption,
     weightsNote(head),
@@ -158,10 +167,10 @@ function overviewView() {
     fill(
       document.getElementById("charts"),
       !isGated && accuracyByNec(head),
-      content.corrections && correctionCurves(content.corrections),
+      content.corrections && correctionCurves(head, content.corrections),
       !isGated && regularisationPath(head),
       mostUsedConcepts(head),
       weakestClasses(head),
-      metrics.search && sparsitySearch(metrics.search),
+      metrics.search && sparsitySearch(head, metrics.search),
     );
 }

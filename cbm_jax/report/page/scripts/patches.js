@@ -2,14 +2,18 @@
 
 const IMAGE_NAMES = 8;
 const PATCH_NAMES = 4;
+const OWNERS_NAMED = 3;
 
 const togglePatch = (at) => () => choose({ patch: at === state.patch ? undefined : at });
 
-function patchCentre(image, patch) {
-  const [x0, y0, x1, y1] = content.pictures[images[image].row].frame;
-  const [column, row] = [patch % content.grid, Math.floor(patch / content.grid)];
-  const within = (at, start, end) => start + ((at + 0.5) * (end - start)) / content.grid;
-  return [within(column, x0, x1), within(row, y0, y1)];
+/** The patch that a term's score came from, if the head reads patches and the page can tell. */
+const patchOf = ({ gates, label }, { concept }) => gates?.patchOf?.(label, concept);
+
+/** The reasons that came from one patch, each with its number. */
+function reasonsIn(patch, decision, reasons) {
+  return reasons
+    .map((term, at) => ({ ...term, number: at + 1 }))
+    .filter((term) => patchOf(decision, term) === patch);
 }
 
 /** Patches are lettered, as numbers mark the reasons. */
@@ -18,7 +22,7 @@ function patchName(at) {
   return at < 26 ? letter : patchName(Math.floor(at / 26) - 1) + letter;
 }
 
-function patchButtons(image) {
+function patchButtons({ image, decision }, reasons) {
   const button = (at) => {
     const attributes = {
       "aria-label": `Patch ${patchName(at)}`,
@@ -26,7 +30,8 @@ function patchButtons(image) {
       "data-key": `patch ${at}`,
       onclick: togglePatch(at),
     };
-    return el("button", attributes, el("span", {}, patchName(at)));
+    const numbers = reasonsIn(at, decision, reasons).map(({ number }) => numberMark(number));
+    return el("button", attributes, el("b", {}, patchName(at)), numbers);
   };
   const style = `${placed(content.pictures[images[image].row].frame)}; --grid: ${content.grid}`;
   return el("span", { class: "patches", style }, range(content.grid ** 2).map(button));
@@ -42,30 +47,74 @@ function namesList({ names, count }, few, isWhole, button) {
   return [shown.join(", "), unheld, " ", button(isWhole ? "show fewer" : more)];
 }
 
-/** Each patch's concepts, laid out as the patches are. */
-function patchNames(patches) {
-  const cell = (names, at) => {
+/** Each patch's reasons and then its other open gates, laid out as the patches are. */
+function patchBoxes({ decision }, reasons) {
+  const cell = ({ names, count }, at) => {
+    const own = reasonsIn(at, decision, reasons);
+    const texts = own.map((term) => qualifierOf(term) + concepts.names[term.concept]);
+    const rest = names.filter((name) => !texts.includes(name));
+    const others = { names: rest, count: count - names.length + rest.length };
     const button = (text) => plainButton(`names ${at}`, text, togglePatch(at));
-    const list = namesList(names, PATCH_NAMES, at === state.patch, button);
-    const attributes = { "aria-current": at === state.patch };
-    return el("li", attributes, el("b", {}, patchName(at)), el("span", {}, list));
+    const list = namesList(others, PATCH_NAMES, at === state.patch, button);
+    return el(
+      "li",
+      { "aria-current": at === state.patch },
+      el("b", {}, patchName(at)),
+      own.map(({ number }, i) => el("p", {}, numberMark(number), el("span", {}, texts[i]))),
+      (others.count > 0 || !own.length) && [
+        el("small", {}, own.length ? "Also open: " : "Open: "),
+        el("span", { class: "others" }, list),
+      ],
+    );
   };
   const attributes = { class: "patch-grid scrolls", style: `--grid: ${content.grid}` };
-  return el("ol", { ...attributes, "aria-label": "Open gates by patch" }, patches.map(cell));
+  return el(
+    "ol",
+    { ...attributes, "aria-label": "Open gates by patch" },
+    decision.gates.patches.map(cell),
+  );
 }
 
-function gatesOfImage({ uncertainty, image, patches }) {
-  const list =
-    image && namesList(image, IMAGE_NAMES, isOpen("gates"), (text) => opener("gates", text));
-  return [
+function gatesOfImage({ image }) {
+  const list = namesList(image, IMAGE_NAMES, isOpen("gates"), (text) => opener("gates", text));
+  return (
     headOf("high") &&
-      el("p", { id: "image-gates" }, el("b", {}, "Open for the whole image: "), list),
+    el("p", { id: "image-gates" }, el("b", {}, "Open for the whole image: "), list)
+  );
+}
+
+function gatesExplained({ uncertainty }) {
+  return [
     quiet(
-      "A concept counts only where its gate is open. ",
-      patches.length > 0 && "Each lettered box lists those that are open in that patch. ",
-      uncertainty !== null &&
-        `Gates open by chance, so the model averages several draws: ${percent(uncertainty, 0)} ` +
-          "of the draws choose another class.",
+      "The model measures each concept's similarity to the picture, and a gate decides whether " +
+        "that counts. An open gate does not mean that the concept is there: it also lets through " +
+        "a similarity below the average, which is marked NOT. ",
+      gated?.link &&
+        "A concept counts in a patch only while the whole image's gate is open for a class that " +
+          "has it. So opening a class lets its concepts count, for it or against it.",
     ),
+    uncertainty !== null &&
+      quiet(
+        "Gates open by chance, and one is listed as open if it is in most draws. The model " +
+          `averages the draws: ${percent(uncertainty, 0)} of the draws choose another class.`,
+      ),
   ];
+}
+
+/** Says why an opened gate does not do what its name suggests, if it does not. */
+function gateNote({ decision: { gates, terms }, edits }, concept, where) {
+  if (!gates || !edits.get(concepts.names[concept])) return null;
+  const note = (...text) => el("span", { class: "gate-note" }, text);
+  const owners = gates.shutOwnersOf(concept);
+  if (owners) {
+    const button = (k) =>
+      plainButton(`${where} owner ${k}`, concepts.names[k], () => setConcept(k, true));
+    const buttons = owners.slice(0, OWNERS_NAMED).map((k, at) => [at > 0 && " or ", button(k)]);
+    return note(
+      "No effect: it counts only while a class that has it is open for the whole image.",
+      owners.length > 0 && [" Open ", buttons, "."],
+    );
+  }
+  const isBelowAverage = terms.find((term) => term.concept === concept)?.score < 0;
+  return isBelowAverage && note("Its similarity here is below the average, so it counts as NOT.");
 }

@@ -2,7 +2,7 @@
 
 const MOST_OPENED = 200;
 const QUALIFIERS = {
-  "NOT ": "NOT marks a concept that the model takes to be absent, which can count for a class too.",
+  "NOT ": family.notMeaning,
   "unlikely: ": "“Unlikely” is probably absent, though it scores above the average image.",
   "weak: ": "“Weak” is probably present, though it scores below the average image.",
 };
@@ -35,45 +35,55 @@ function splitTerms({ decision, unedited, settled }) {
   return [ordered.filter(isListed), ordered.filter((term, at) => !isListed(term, at))];
 }
 
-/** Where the model saw the concept of a term, as a point of the picture, if it can say. */
-function placeOf(image, decision, { concept }) {
-  if (!(images[image].row in content.pictures)) return undefined;
-  const patch = decision.gates?.patchOf?.(decision.label, concept);
-  return patch === undefined ? sightings.point(image, concept) : patchCentre(image, patch);
-}
-
 /** Whether the concept is true of the image. For a value of a group, which value is. */
 function truthText(image, concept) {
-  const value = groupOf(concept)?.members.find((k) => sightings.truth(image, k));
+  const value = groupOf(concept)?.members.find((k) => truthOf(image, k));
   if (value !== undefined) return `truly ${valueOf(value)}`;
-  return sightings.truth(image, concept) ? "truly present" : "truly absent";
+  return truthOf(image, concept) ? "truly present" : "truly absent";
 }
 
-/** What the model believes of a concept, or what the reader has set, and what is true. */
-function beliefTags({ image, decision, settled }, concept, believed) {
-  const [edit, truth] = [settled.get(concepts.names[concept]), sightings.truth(image, concept)];
-  const probability = decision.gates?.probabilityOf?.(concept) ?? believed ?? undefined;
-  const belief = isGated
-    ? `gate ${percent(probability, 0)} open`
-    : `${percent(probability, 0)} likely`;
+/** The tag of a concept that the reader has set, or that follows from the choices in its group. */
+function settingTag({ edits, settled }, name) {
+  if (edits.has(name)) return tag(`set ${sideName(edits.get(name))}`);
+  return tag(settled.get(name) ? "on, as its rivals are off" : "off, as a rival is on");
+}
+
+/** What the model believes of a concept, or what the reader has set, and what is true.
+ *
+ * A gate is no belief, so the truth can neither agree nor disagree with it.
+ */
+function beliefTags(shown, concept, probability, patch) {
+  const { image, decision, settled } = shown;
+  const [name, truth] = [concepts.names[concept], truthOf(image, concept)];
+  const hasProbability = typeof probability === "number";
+  const opinion = hasProbability
+    ? `${percent(probability, 0)} likely`
+    : decision.gates?.openness?.(concept, patch);
   const isLikeliest = groupOf(concept) && decision.terms.some((term) => term.concept === concept);
-  const isBelieved = edit ?? (isLikeliest || probability >= 0.5);
-  const agreement =
-    (edit ?? probability) === undefined ? "" : isBelieved === truth ? "good" : "bad";
+  const isBelieved = settled.get(name) ?? (isLikeliest || probability >= 0.5);
+  const hasBelief = !decision.gates && (hasProbability || settled.has(name));
+  const agreement = isBelieved === truth ? "good" : "bad";
   return [
-    edit === undefined
-      ? probability !== undefined && tag(belief)
-      : tag(edit ? "set on" : "set off"),
+    settled.has(name) ? settingTag(shown, name) : opinion && tag(opinion),
     isRare(concept) && tag(`learnt from ${counted(positives[concept], "image")}`, "bad"),
-    truth !== undefined && tag(truthText(image, concept), agreement),
+    truth !== undefined && tag(truthText(image, concept), hasBelief ? agreement : ""),
   ];
 }
 
+const numberMark = (number) => el("span", { class: "pin" }, number);
+
+/** Whether a reason's number is shown in a patch's box, or at a point of the picture. */
+function isMarked({ image, decision }, term) {
+  const hasPoint = placeOf(image, term.concept).point && images[image].row in content.pictures;
+  return hasPoint || patchOf(decision, term) !== undefined;
+}
+
 function termRow(shown, term, number) {
-  const { head, image, decision, edits, settled } = shown;
+  const { head, image, decision, settled } = shown;
   const { concept, score, weight, contribution, probability } = term;
   const [group, qualifier] = [groupOf(concept), qualifierOf(term)];
-  const mark = number && placeOf(image, decision, term) && el("span", { class: "pin" }, number);
+  const { cause } = placeOf(image, concept);
+  const mark = number && isMarked(shown, term) && numberMark(number);
   const name = group
     ? link("concepts", concept, `${group.name}: ${valueOf(concept)}`)
     : conceptLink(concept);
@@ -81,37 +91,51 @@ function termRow(shown, term, number) {
   return {
     name: [mark, qualifier && el("b", { class: "not" }, qualifier), name],
     detail: [
-      beliefTags(shown, concept, probability),
+      beliefTags(shown, concept, probability, patchOf(decision, term)),
       el("span", {}, group ? `the sum over its ${group.members.length} values` : product),
-      blockedNote(decision, concept, edits, "reason"),
+      number && cause && noPoint(cause),
+      gateNote(shown, concept, "reason"),
     ],
     value: contribution,
     control:
       !head.recorded &&
-      (group ? groupChooser(group, settled) : conceptSwitch(concept, edits, "reason")),
+      (group ? groupChooser(group, settled) : conceptSwitch(concept, shown, "reason")),
     kind: number ? "reason" : "reason opened",
     key: `term ${keyOf(term)}`,
   };
 }
 
-function reasonsKey({ head, image, decision }, listed) {
-  const placed = listed.filter((term) => placeOf(image, decision, term)).length;
-  const [used, inGroups] = [
-    listed.map(qualifierOf),
-    listed.filter((t) => groupOf(t.concept)).length,
+const noPoint = (cause) => el("span", { class: "no-point" }, `No point: ${cause}.`);
+
+/** What the numbers beside the reasons mean, and why a located model shows none. */
+function placeSentences(shown, listed) {
+  const { image, decision } = shown;
+  const isAnyMarked = listed.some((term) => isMarked(shown, term));
+  if (decision.gates)
+    return [isAnyMarked && "A number marks the patch that gave most of the score."];
+  if (!places) return [];
+  return [
+    isAnyMarked && "A number, or the line from it, shows where the model looked for the concept.",
+    listed.some((term) => placeOf(image, term.concept).cause) &&
+      "Concepts of one part, such as “red wings” and “black wings”, share a map of where the " +
+        "model looks. There is a point if it sees one of them, and the map has a clear peak.",
+    !(images[image].row in content.pictures) && "Without the picture, no point can be shown.",
   ];
+}
+
+function reasonsKey(shown, listed) {
+  const [used, canSwitch] = [listed.map(qualifierOf), !shown.head.recorded];
+  const inGroups = listed.filter((term) => groupOf(term.concept)).length;
   const sentences = [
     `Each bar is a concept's score times its weight for this ${task.noun}. ${content.scoreMeaning}`,
     ...Object.keys(QUALIFIERS).map((word) => used.includes(word) && QUALIFIERS[word]),
-    placed > 0 && "A number shows where in the picture the model looked for the concept.",
-    placed > 0 && placed < listed.length && "A reason without one could not be placed.",
-    !head.recorded &&
-      inGroups < listed.length &&
-      "Off and On overrule the model; press again to undo.",
-    !head.recorded && inGroups > 0 && "Setting a value switches its rivals off.",
+    canSwitch && inGroups < listed.length && family.switchMeaning,
+    canSwitch && inGroups > 0 && "Setting a value switches its rivals off.",
     "The terms are rounded, so they may miss their total by a few hundredths.",
   ];
-  return quiet(sentences.filter(Boolean).join(" "));
+  return [sentences, placeSentences(shown, listed)]
+    .map((paragraph) => paragraph.filter(Boolean).join(" "))
+    .map((text) => text && quiet(text));
 }
 
 function biasRow(value) {
@@ -144,21 +168,16 @@ function reasonsOf(shown, listed, others) {
       kind: "total",
     },
   ];
-  const [winner, isPredicted] = [
-    decision.ranking[0].label,
-    decision.predicted.includes(decision.label),
-  ];
-  const explainWinner = () => choose({ why: winner });
+  const question = decision.predicted.includes(decision.label) ? "Why " : "Why not ";
+  const kind = head.recorded ? "" : "switched";
   return [
     el(
       "h3",
       { "data-steady": "why" },
-      el("span", {}, isPredicted ? "Why " : "Why not ", classLink(decision.label)),
-      !isPredicted &&
-        !isMultilabel &&
-        plainButton("winner", `Why ${classes[winner]}?`, explainWinner),
+      el("span", {}, question, classLink(decision.label)),
+      task.besideReasons(shown),
     ),
-    el("div", { id: "reasons", class: head.recorded ? "" : "switched" }, bars(rows)),
+    el("div", { id: "reasons", class: kind, "data-steady": "reasons" }, bars(rows)),
     reasonsKey(shown, listed),
   ];
 }

@@ -8,12 +8,23 @@ const withKey = (key) => visible("[data-key]").filter((element) => element.datas
 /** Something that can be saved in the history, and from which `recall` finds the control again. */
 function remember(control) {
   const key = control?.dataset.key;
-  return key === undefined ? null : { key, nth: withKey(key).indexOf(control) };
+  if (key === undefined) return null;
+  const blocks = visible("[data-steady]").filter((block) => block.contains(control));
+  const around = blocks.map((block) => block.dataset.steady).reverse();
+  return { key, nth: withKey(key).indexOf(control), around };
 }
 
 function recall(memory) {
   const found = memory ? withKey(memory.key) : [];
   return found[memory?.nth] ?? found[0];
+}
+
+/** For a control that has gone, the innermost block that held it and is still there. */
+function blockAround({ around = [] }) {
+  const blocks = visible("[data-steady]");
+  const block = around.map((name) => blocks.find((b) => b.dataset.steady === name)).find(Boolean);
+  block?.setAttribute("tabindex", -1);
+  return block;
 }
 
 function releaseHeights() {

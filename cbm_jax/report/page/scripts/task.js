@@ -1,5 +1,5 @@
 // What differs between a model that gives an image one class, and one that gives it several labels.
-// Both give lists of classes: `images[at].labels` are the true ones, `head.predicted[at]` the guesses.
+// Both give lists of classes: the true `images[at].labels`, and `head.predicted[at]`.
 
 const namesOf = (labels) => labels.map((label) => classes[label]).join(", ") || "no label";
 
@@ -8,7 +8,7 @@ function mistakes(image, predicted) {
   const { labels, unknown } = images[image];
   return {
     missed: labels.filter((label) => !predicted.includes(label)),
-    invented: predicted.filter((label) => !labels.includes(label) && !unknown.includes(label)),
+    falseAlarms: predicted.filter((label) => !labels.includes(label) && !unknown.includes(label)),
   };
 }
 
@@ -27,7 +27,16 @@ const oneClass = {
   predicted: (margins) => [argmax(margins)],
   concerns: (head, image, label) => images[image].labels.includes(label),
   verdict: (image) => `it is ${namesOf(images[image].labels)}`,
-  remark: (head, image, label) => images[image].labels.includes(label) && "true class",
+  mistakeText: (image, predicted) => `taken for ${namesOf(predicted)}`,
+  remark: ({ image }, label) => images[image].labels.includes(label) && "true class",
+  labelToExplain: () => undefined,
+
+  /** Beside the title of the reasons: the way to those of the winner, if these are another's. */
+  besideReasons({ decision: { ranking, label } }) {
+    const [{ label: winner }] = ranking;
+    const explainWinner = () => choose({ why: winner });
+    return label !== winner && plainButton("winner", `Why ${classes[winner]}?`, explainWinner);
+  },
 
   /** NaN for a class with no test image. */
   quality: (head, label) => head.right[label] / content.classSizes[label],
@@ -35,6 +44,24 @@ const oneClass = {
   tally: (head, label) =>
     `${whole(head.right[label])} of ${counted(content.classSizes[label], "test image")} right`,
 };
+
+function mistakenLabels(image, predicted) {
+  const { missed, falseAlarms } = mistakes(image, predicted);
+  const parts = [
+    missed.length > 0 && `missed ${namesOf(missed)}`,
+    falseAlarms.length > 0 && `false alarm for ${namesOf(falseAlarms)}`,
+  ];
+  return parts.filter(Boolean).join("; ");
+}
+
+/** What became of one of several labels: the words for it, and the kind of their tag. */
+function labelOutcome(image, predicted, label) {
+  const { labels, unknown } = images[image];
+  const isPredicted = predicted.includes(label);
+  if (unknown.includes(label)) return ["truth unknown"];
+  if (labels.includes(label)) return isPredicted ? ["rightly found", "good"] : ["missed", "bad"];
+  return isPredicted ? ["false alarm", "bad"] : ["rightly left out", "good"];
+}
 
 const severalLabels = {
   noun: "label",
@@ -47,21 +74,22 @@ const severalLabels = {
     !images[image].unknown.includes(label) &&
     [...images[image].labels, ...head.predicted[image]].includes(label),
 
-  verdict(image, predicted) {
-    const { missed, invented } = mistakes(image, predicted);
-    const parts = [
-      missed.length > 0 && `it has ${namesOf(missed)}`,
-      invented.length > 0 && `it lacks ${namesOf(invented)}`,
-    ];
-    return parts.filter(Boolean).join("; ");
+  verdict: mistakenLabels,
+  mistakeText: mistakenLabels,
+
+  remark({ head, image, decision }, label) {
+    const [text] = labelOutcome(image, decision.predicted, label);
+    return `${text}; threshold ${percent(sigmoid(head.thresholds[label]))}`;
   },
 
-  remark(head, image, label) {
-    const { labels, unknown } = images[image];
-    const truth = labels.includes(label) ? "truly present" : "truly absent";
-    const threshold = percent(sigmoid(head.thresholds[label]));
-    return `${unknown.includes(label) ? "truth unknown" : truth}; threshold ${threshold}`;
+  /** The one that the gallery is filtered by, or else the first that the model got wrong. */
+  labelToExplain(head, image) {
+    const { missed, falseAlarms } = mistakes(image, head.predicted[image]);
+    return state.class ?? missed[0] ?? falseAlarms[0];
   },
+
+  besideReasons: ({ image, decision }) =>
+    tag(...labelOutcome(image, decision.predicted, decision.label)),
 
   quality(head, label) {
     const [size, found] = [content.classSizes[label], head.right[label]];
