@@ -12,7 +12,6 @@ from .errors import CbmError as CbmError
 from .errors import CbmWarning as CbmWarning
 from .errors import ConvergenceWarning as ConvergenceWarning
 from .errors import NecWarning as NecWarning
-from .io.verification import Verification as Verification
 from .methods import register_method as register_method
 from .methods.base import Method as Method
 from .methods.base import TrainSettings as TrainSettings
@@ -49,6 +48,7 @@ from .runs.runs import run as run
 from .runs.saving import load as load
 from .runs.saving import save as save
 from .runs.sweeps import sweep as sweep
+from .runs.verification import Verification as Verification
 from .runs.verification import verify as verify
 from .solver.cross_validation import CrossValidation as CrossValidation
 from .solver.cross_validation import cv_path as cv_path

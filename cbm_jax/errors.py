@@ -3,6 +3,8 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
 
 
 class CbmError(ValueError):
@@ -27,6 +29,54 @@ class NecWarning(CbmWarning):
 
 def warn(message: str, category: type[CbmWarning] = CbmWarning) -> None:
     warnings.warn(message, category, stacklevel=3)
+
+
+_kept: ContextVar[list[str] | None] = ContextVar("kept warnings", default=None)
+
+
+@contextmanager
+def keeping_warnings() -> Iterator[None]:
+    """Keep the text of this library's warnings within the block, for `warnings_from_now`.
+
+    Each is shown once, or hidden or raised, as the filters outside it say. It may be nested.
+    """
+    if _kept.get() is not None:
+        yield
+        return
+    kept, filters, show = list[str](), list(warnings.filters), warnings.showwarning
+
+    def keep(
+        message: Warning | str, category: type[Warning], file: str, line: int, *_: Any
+    ) -> None:
+        if not issubclass(category, CbmWarning):
+            show(message, category, file, line)
+            return
+        is_new = str(message) not in kept
+        kept.append(str(message))
+        if is_new:
+            with warnings.catch_warnings():
+                warnings.filters, warnings.showwarning = filters, show
+                warnings.warn_explicit(message, category, file, line)
+
+    token = _kept.set(kept)
+    try:
+        with warnings.catch_warnings(action="always", category=CbmWarning):
+            warnings.showwarning = keep  # type: ignore[assignment]
+            yield
+    finally:
+        _kept.reset(token)
+
+
+def warnings_from_now() -> Callable[[], list[str]]:
+    """A function that lists, once each, the warnings that have been kept since this call."""
+    kept = [] if (held := _kept.get()) is None else held
+    start = len(kept)
+    return lambda: list(dict.fromkeys(kept[start:]))
+
+
+def kept_warnings() -> list[str]:
+    """All that have been kept so far, once each."""
+    return list(dict.fromkeys(_kept.get() or ()))
 
 
 def some(items: Iterable[object], most: int = 5) -> str:

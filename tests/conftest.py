@@ -34,7 +34,7 @@ def cbm(capsys, monkeypatch):
     from cbm_jax import progress
     from cbm_jax.cli import main
 
-    monkeypatch.setattr(progress, "SECONDS_OF_SILENCE", 3600)  # a slow machine prints no more
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 3600)  # a slow machine prints no more
 
     def call(*args, status=0):
         capsys.readouterr()

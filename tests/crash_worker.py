@@ -95,6 +95,8 @@ def _arrange(stop):
 def _main(args, log, folder, changes, kill_at, most_bytes, barrier, stop):
     from cbm_jax.cli import main
 
+    # A checkpoint that is saved by the clock would change the count of changes with the load.
+    os.environ["CBM_JAX_CHECKPOINT_SECONDS"] = "inf"
     if stop:
         _arrange(stop)
 

@@ -8,32 +8,11 @@ from typing import Any
 
 import typer
 
-from cbm_jax.cli import (
-    anec,
-    audit,
-    ban,
-    compare,
-    concepts,
-    correct,
-    demo,
-    explain,
-    export,
-    importing,
-    path,
-    plan,
-    precompute,
-    report,
-    run,
-    startup,
-    sweep,
-    theory,
-    verify,
-)
-from cbm_jax.cli.parsing import Command, Group
-from cbm_jax.cli.spelling import as_flag
-from cbm_jax.errors import CbmError, CbmWarning, arguments_spelled
+from cbm_jax.cli import anec, compare, concepts, importing, plan, report, run, startup, studies
+from cbm_jax.cli.parsing import Command, Group, as_flag
+from cbm_jax.errors import CbmError, CbmWarning, arguments_spelled, keeping_warnings
 from cbm_jax.io.remote import with_urls
-from cbm_jax.progress import console, keep_talking, printing
+from cbm_jax.progress import console, keep_talking
 
 app = typer.Typer(
     cls=Group,
@@ -46,26 +25,26 @@ app = typer.Typer(
 app.callback()(startup.cbm)
 for command in (
     # A run, and what is done with one.
-    demo.demo,
+    run.demo,
     run.run,
     report.report,
-    explain.explain,
-    audit.audit,
-    correct.correct,
-    ban.ban,
-    export.export,
-    verify.verify,
+    report.explain,
+    report.audit,
+    report.correct,
+    report.ban,
+    report.export,
+    report.verify,
     # Studies.
     anec.anec,
-    path.path,
-    sweep.sweep,
+    studies.path,
+    studies.sweep,
     compare.compare,
-    theory.theory,
+    studies.theory,
     # One stage at a time.
     plan.plan,
     importing.import_,
-    precompute.annotate,
-    precompute.embed,
+    run.annotate,
+    run.embed,
     run.train,
     run.evaluate,
 ):
@@ -77,19 +56,15 @@ def main(args: Sequence[str] | None = None) -> None:
     """A user's mistake is one message and exit status 2."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name need not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
-    shown: set[str] = set()
 
     def show(message: Warning | str, *_: Any, **__: Any) -> None:
-        if str(message) not in shown:
-            shown.add(str(message))
-            with printing():
-                console.print(with_urls(f"Warning: {message}"), style="yellow")
+        console.print(with_urls(f"Warning: {message}"), style="yellow")
 
     with warnings.catch_warnings(), arguments_spelled(as_flag):
         warnings.simplefilter("always", CbmWarning)
         warnings.showwarning = show
         try:
-            with keep_talking():
+            with keep_talking(), keeping_warnings():
                 app(args, prog_name="cbm")
         except (CbmError, OSError) as error:
             console.print(with_urls(f"Error: {error}"), style="red")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.console import Console, RenderableType
 
-from cbm_jax.errors import CbmError, warn
+from cbm_jax.errors import CbmError
 from cbm_jax.io.remote import with_urls
 from cbm_jax.methods import DEFAULT_METHOD, METHODS
 
@@ -90,7 +90,7 @@ def split_pairs(texts: list[str] | None, option: str) -> dict[str, str]:
         if not (key and equals):
             raise CbmError(f"{option} takes KEY=VALUE, not {text!r}.")
         if pairs.get(key := key.strip(), value) != value:
-            warn(f"{option} gives {key} twice. The last value is used: {value}")
+            raise CbmError(f"{option} gives {key} twice, as {pairs[key]} and {value}. Keep one.")
         pairs[key] = value
     return pairs
 

@@ -1,12 +1,53 @@
-"""`cbm run`, `cbm train` and `cbm evaluate`."""
+"""The commands that make a run: `demo` and `run`, and the stages of that one at a time."""
 
+import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from cbm_jax.cli import options as o
-from cbm_jax.errors import CbmError
+from cbm_jax.cli.startup import parse_part
+from cbm_jax.errors import CbmError, CbmWarning, some
+from cbm_jax.methods import DEFAULT_METHOD
+
+if TYPE_CHECKING:
+    from cbm_jax.io.store.entry import Entry
+
+Shard = Annotated[str, typer.Option(metavar="I/N", help="Do one of N parts of the work, from 0.")]
+
+
+def demo(
+    out: o.Out = None,
+    method: o.Method = None,
+    changes: o.Changes = None,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Train, test and explain on the built-in sample, offline."""
+    from cbm_jax.report.tables import explanation_table, metrics_table
+    from cbm_jax.runs import runs
+    from cbm_jax.runs.reopening import SAMPLE_STORE, Run
+
+    config = o.configure(None, changes, store=SAMPLE_STORE, out=out, method=method)
+    if out is None:
+        name = "demo" if config.method == DEFAULT_METHOD else f"demo-{config.method}"
+        config = config.model_copy(update={"out": Path("runs", name)})
+    with warnings.catch_warnings():  # of the sample, which the user cannot mend: it is said below
+        warnings.filterwarnings("ignore", r"Dropped 1 of 105 concepts", CbmWarning)
+        metrics = runs.run_config(config, overwrite)
+    run = Run(config.required("out"))
+    how = "concepts model-labelled by OWL-ViT" if run.sources.labels else "a model's concept lists"
+    o.show(f"\n1,000 Fashion-MNIST images, with {how}")
+    if dropped := run.model.provenance.training.get("dropped_concepts"):
+        o.show(f"Left out, for want of examples: {some(dropped)}")
+    o.show("")
+    o.show(metrics_table(metrics))
+
+    rows = run.test.rows[:1]
+    (explanation,) = run.model.explain(**run.inputs(rows))
+    o.show("")
+    o.show(explanation_table(run.store.rows["id"][rows[0]].as_py(), explanation))
+    o.show(f"\nThe run is in {config.out}. Open its report.html in a browser.")
 
 
 def run(
@@ -54,10 +95,10 @@ def train(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Fit the concept layer and its heads on a store."""
-    from cbm_jax.runs import fill, runs
+    from cbm_jax.runs import runs
 
     config = o.configure(file, changes, store=store, out=out, method=method, nec=nec, seed=seed)
-    model = runs.train_run(config, fill.stored_sources(config), overwrite).model
+    model = runs.train_config(config, overwrite).model
     o.show(f"{model} is in {config.out}. Test it with: cbm evaluate {config.out}")
 
 
@@ -93,3 +134,57 @@ def evaluate(
     metrics = shifted_test(Run(run), shifted, all_rows)
     o.show(metrics_table(metrics))
     o.show(f"On {metrics['images']:,} {'' if all_rows else 'test '}images of {shifted}")
+
+
+def embed(
+    file: o.ConfigFile = None,
+    images: o.Images = None,
+    store: o.Store = None,
+    preset: o.Preset = None,
+    method: o.Method = None,
+    concepts: o.Concepts = None,
+    backbone: o.Backbone = None,
+    checkpoint: o.Checkpoint = None,
+    device: o.Device = None,
+    shard: Shard = "0/1",
+    changes: o.Changes = None,
+) -> None:
+    """Store the embeddings that a method needs: of images, crops, patches or concepts.
+
+    Crops are cut from detections, so they are embedded only after `cbm annotate`.
+    """
+    from cbm_jax.runs import fill
+
+    data = {"images": images, "concepts": concepts, "store": store, "method": method}
+    model = {"preset": preset, "backbone": backbone, "checkpoint": checkpoint, "device": device}
+    config = o.configure(file, changes, **data, **model)
+    for entry in fill.embed(config, parse_part(shard, "--shard")):
+        _show_entry(entry)
+
+
+def annotate(
+    file: o.ConfigFile = None,
+    images: o.Images = None,
+    concepts: o.Concepts = None,
+    store: o.Store = None,
+    preset: o.Preset = None,
+    method: o.Method = None,
+    detector: o.Detector = None,
+    prompts: o.Prompts = None,
+    device: o.Device = None,
+    shard: Shard = "0/1",
+    changes: o.Changes = None,
+) -> None:
+    """Store a detector's boxes of concepts in images."""
+    from cbm_jax.runs import fill
+
+    model = {"preset": preset, "detector": detector, "prompts": prompts, "device": device}
+    config = o.configure(
+        file, changes, images=images, concepts=concepts, store=store, method=method, **model
+    )
+    _show_entry(fill.Stages(config, parse_part(shard, "--shard")).annotate())
+
+
+def _show_entry(entry: "Entry | None") -> None:
+    pending = "This shard is done. The last one to finish completes the entry."
+    typer.echo(f"{entry.path}: {entry.summary()}" if entry else pending)

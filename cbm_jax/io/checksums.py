@@ -7,8 +7,7 @@ from before checksums existed have none, and pass every check.
 
 import hashlib
 import json
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -54,8 +53,8 @@ def _checksum_of_large(file: Path, _version: tuple[int, ...]) -> str:
 
 def checksums_under(folder: Path) -> dict[str, str]:
     """Of every file at any depth, by its path from `folder`."""
-    names = (file.relative_to(folder).as_posix() for file in sorted(folder.rglob("*")))
-    return _checksums_of(folder, (name for name in names if name != CHECKSUMS))
+    files = {file.relative_to(folder).as_posix(): file for file in sorted(folder.rglob("*"))}
+    return {n: checksum(file) for n, file in files.items() if file.is_file() and n != CHECKSUMS}
 
 
 def is_sealed(folder: Path) -> bool:
@@ -63,35 +62,28 @@ def is_sealed(folder: Path) -> bool:
 
 
 def seal(folder: Path) -> None:
-    """Record the checksum of every file in a finished folder."""
-    write_json(folder / CHECKSUMS, signed({"files": checksums_under(folder)}))
+    """List the checksum of every file in a finished folder."""
+    write_list(folder, checksums_under(folder))
 
 
-@contextmanager
-def recording(folder: Path, *names: str) -> Iterator[None]:
-    """Update the checksums of the files `names` of `folder`, which the body writes or deletes.
-
-    They are dropped first, so a kill in between leaves a file unchecked, not seemingly damaged.
-    """
-    if recorded(folder).keys() & set(names):
-        _update(folder, names, {})
-    yield
-    record(folder, *names)
+def lock(folder: Path) -> FileLock:
+    """Held while the folder's list changes, as commands may add files side by side."""
+    return FileLock(folder / ".checksums.lock")
 
 
-def record(folder: Path, *names: str) -> None:
-    """List the checksums that the files `names` of `folder` have now."""
-    _update(folder, names, _checksums_of(folder, names))
+def write_list(folder: Path, files: Mapping[str, str], name: str = CHECKSUMS) -> None:
+    write_json(folder / name, signed({"files": files}))
 
 
-def recorded(folder: Path) -> dict[str, str]:
+def recorded(folder: Path, name: str = CHECKSUMS) -> dict[str, str]:
     """The checksums that `folder` lists, if it lists any."""
-    if not is_sealed(folder):
+    if not (path := folder / name).exists():
         return {}
-    path, remedy = folder / CHECKSUMS, "delete it to go on without checksums"
+    remedy = "move it away if it is your own, or to go on without checksums"
     content = read_json(path, remedy)
     with reading_saved(path, remedy):
-        check_signed(path, content, remedy)
+        if signed(dict(content)) != content:
+            raise DamagedError(path, remedy)
         return dict(content["files"])
 
 
@@ -124,13 +116,3 @@ def check_signed(path: Path, record: Mapping[str, Any], remedy: str = MAKE_AGAIN
     """Raise `DamagedError` if `record`, as read from `path`, is signed and has changed."""
     if SIGNATURE in record and signed(record)[SIGNATURE] != record[SIGNATURE]:
         raise DamagedError(path, remedy)
-
-
-def _checksums_of(folder: Path, names: Iterable[str]) -> dict[str, str]:
-    return {name: checksum(folder / name) for name in names if (folder / name).is_file()}
-
-
-def _update(folder: Path, dropped: Collection[str], fresh: Mapping[str, str]) -> None:
-    with FileLock(folder / ".checksums.lock"):  # commands may add files side by side
-        others = {name: value for name, value in recorded(folder).items() if name not in dropped}
-        write_json(folder / CHECKSUMS, signed({"files": {**others, **fresh}}))

@@ -4,14 +4,15 @@ import os
 from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
 
+from platformdirs import user_cache_path
+
 from cbm_jax.errors import CbmError
 
 _TIMEOUT_SECONDS = 60
 
 
 def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cbm-jax"
-    return Path(os.environ.get("CBM_JAX_CACHE") or default)
+    return Path(os.environ.get("CBM_JAX_CACHE") or user_cache_path("cbm-jax", appauthor=False))
 
 
 def fetch(url: str, digest: str) -> Path:

@@ -7,18 +7,22 @@ import io
 import json
 import os
 import re
+import shutil
+import time
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from cbm_jax.data.limits import MOST_TEXT_BYTES, in_bytes
 from cbm_jax.errors import CbmError, warn
-from cbm_jax.io.drafts import draft_beside, remove, remove_abandoned_drafts
 
 MAKE_AGAIN = "delete that file and repeat the command that made it"
 _FENCE = re.compile(r"^ *```[\w ,;\t]*$", re.MULTILINE)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_DRAFT = re.compile(r"\.draft-[0-9a-f]{32}-(?P<target>.*)", re.DOTALL)
+_DRAFT_ABANDONED_AFTER_SECONDS = 24 * 3600
 
 
 def read_text(path: Path, most_bytes: int = MOST_TEXT_BYTES) -> str:
@@ -68,7 +72,7 @@ def staged(target: Path) -> Iterator[Path]:
     draft = draft_beside(target)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        remove_abandoned_drafts(target.parent)
+        _remove_abandoned_drafts(target.parent)
         yield draft
         for file in draft.rglob("*") if draft.is_dir() else [draft]:
             if file.is_file():  # on disk before the rename is, or a power cut could empty it
@@ -84,6 +88,40 @@ def staged(target: Path) -> Iterator[Path]:
         ) from error
     finally:
         remove(draft)
+
+
+def draft_beside(target: Path) -> Path:
+    """A free name for what will become `target`. No file of a user's has such a name."""
+    return target.with_name(f".draft-{uuid.uuid4().hex}-{target.name}")
+
+
+def remove_drafts_of(target: Path) -> None:
+    """Remove what killed writers of `target` left. The caller must hold the lock on it."""
+    for draft, name in _drafts_in(target.parent):
+        if name == target.name:
+            remove(draft)
+
+
+def _remove_abandoned_drafts(folder: Path) -> None:
+    """Without a lock, only its age shows that a draft's writer has ended."""
+    for draft, _ in _drafts_in(folder):
+        with suppress(OSError):  # it may be another user's, or be gone by now
+            if time.time() - draft.stat().st_mtime > _DRAFT_ABANDONED_AFTER_SECONDS:
+                remove(draft)
+
+
+def _drafts_in(folder: Path) -> list[tuple[Path, str]]:
+    """Each with the name of its target."""
+    matches = ((draft, _DRAFT.fullmatch(draft.name)) for draft in folder.glob(".draft-*"))
+    return [(draft, match["target"]) for draft, match in matches if match]
+
+
+def remove(path: Path) -> None:
+    """Remove a file or a folder, if it is there."""
+    if path.is_dir():
+        shutil.rmtree(path)
+    elif path.exists():
+        path.unlink()
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -2,7 +2,8 @@
 
 Memory maps, locks and atomic renames all need a real disk, so nothing else in the library sees a
 URL. The copy of `gs://bucket/run` is `remote/gs/bucket/run` in the cache folder. For each file a
-stamp records how both sides looked when they were last alike, so only changes travel.
+stamp records what both sides held when they were last alike. So only changes travel, and a change
+on one side is never lost to the other.
 """
 
 import json
@@ -11,22 +12,27 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from datetime import datetime
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from filelock import FileLock
 
 from cbm_jax import progress
 from cbm_jax.errors import CbmError
+from cbm_jax.io.checksums import CHECKSUMS, checksum
 from cbm_jax.io.download import cache_folder
-from cbm_jax.io.drafts import draft_beside
-from cbm_jax.io.files import staged
+from cbm_jax.io.files import draft_beside, staged, write_json
 
 # One slash is enough, as `Path("gs://bucket")` keeps only one. One letter is a Windows drive.
 _URL = re.compile(r"([a-z][a-z0-9+]+):/+(.*)", re.DOTALL)
 _NEVER_COPIED = re.compile(r"(^|/)\.draft-|\.lock$|\.orbax-checkpoint-tmp")
 # A folder counts as whole once it has these, so they go last, and in this order.
 _MARKERS = ("entry.json", "manifest.json", "run.json", "metrics.json")
+# What file systems call a version of a file's content, the best first. A change of one is only a
+# reason to compare the content.
+_VERSION_KEYS = ("md5Hash", "ETag", "etag", "generation", "mtime", "last_modified", "created")
 
 _open_mirrors: ContextVar[dict[str, "_Mirror"] | None] = ContextVar("mirrors", default=None)
 
@@ -129,22 +135,21 @@ class _Mirror:
 
     def download(self, without: str | None = None) -> None:
         with self._explained("read", "Check the address and your credentials."), _one_at_a_time():
-            self._files.invalidate_cache()
-            found = (name.removeprefix(self._root).lstrip("/") for name in self._listing())
-            names = {n for n in found if ".." not in Path(n).parts and not _NEVER_COPIED.search(n)}
-            for name in _names_in(self._stamps) - names:  # deleted there
-                (self.path / name).unlink(missing_ok=True)
+            versions = self._versions_there()
+            for name in _names_in(self._stamps) - versions.keys():  # deleted there
+                if not self._has_changed_here(name):
+                    (self.path / name).unlink(missing_ok=True)
+                    _remove_empty_folders(self.path / name, self.path)
                 (self._stamps / name).unlink()
-                _remove_empty_folders(self.path / name, self.path)
-            names = {name for name in names if name.partition("/")[0] != without}
-            versions = {name: self._files.ukey(self._remote(name)) for name in names}
-            changed = [
+            wanted = [
                 name
-                for name in names
-                if self._stamp(name).get("there") != versions[name]
-                or not (self.path / name).exists()
+                for name, version in versions.items()
+                if name.partition("/")[0] != without and self._may_be_outdated(name, version)
             ]
-            for name in _in_order(changed, f"Copying from {self.url}"):
+            for name in _in_order(wanted, f"Copying from {self.url}"):
+                if self._has_changed_here(name):
+                    self._require_unchanged_there(name, versions[name])
+                    continue
                 with staged(self.path / name) as draft:
                     self._files.get_file(self._remote(name), str(draft))
                 self._set_stamp(name, versions[name])
@@ -158,13 +163,19 @@ class _Mirror:
         names = _names_in(self.path)
         deleted = _names_in(self._stamps) - names
         # The library never deletes these, so someone has cleared the cache.
-        if any(name == "run.json" or Path(name).name == "manifest.json" for name in deleted):
+        if {"run.json", CHECKSUMS} & deleted or any(n.endswith("manifest.json") for n in deleted):
             raise CbmError(
                 f"The copy of {self.url} in {_copies()} was removed while it was in use, so "
                 "nothing is uploaded. Run the same command again."
             )
+        for name in deleted:  # if the upload fails, the next download must not bring them back
+            write_json(self._stamps / name, self._stamp(name) | {"deleted": True})
+        if not (changed := list(filter(self._has_changed_here, names))) and not deleted:
+            return
         with self._explained("write to", fix):
-            changed = [n for n in names if self._stamp(n).get("here") != self._version_here(n)]
+            versions = self._versions_there()
+            for name in versions.keys() & {*changed, *deleted}:
+                self._require_unchanged_there(name, versions[name])
             # An old marker goes before new files come, and old data after its replacement is there.
             markers = {name for name in deleted if Path(name).name in _MARKERS}
             self._delete(markers)
@@ -172,7 +183,7 @@ class _Mirror:
                 target = self._remote(name)
                 self._files.makedirs(target.rpartition("/")[0], exist_ok=True)
                 self._files.put_file(str(self.path / name), target)
-                self._set_stamp(name, self._files.ukey(target))
+                self._set_stamp(name, _version(self._files.info(target)))
             self._delete(deleted - markers)
 
     def try_writing(self) -> None:
@@ -181,9 +192,43 @@ class _Mirror:
             self._files.pipe_file(probe := self._remote(draft_beside(self.path).name), b"")
             self._files.rm_file(probe)
 
-    def _listing(self) -> list[str]:
-        """Without the empty objects that some tools make to stand for a bucket's folders."""
-        return [name for name in self._files.find(self._root) if not name.endswith("/")]
+    def _versions_there(self) -> dict[str, str]:
+        """By name. Some tools make empty objects that stand for folders, and those are left out."""
+        self._files.invalidate_cache()
+        found = self._files.find(self._root, detail=True)
+        files = {n.removeprefix(self._root).lstrip("/"): found[n] for n in found if n[-1] != "/"}
+        return {
+            name: _version(details)
+            for name, details in files.items()
+            if ".." not in Path(name).parts and not _NEVER_COPIED.search(name)
+        }
+
+    def _may_be_outdated(self, name: str, version: str) -> bool:
+        stamp = self._stamp(name)
+        is_lost = not ((self.path / name).exists() or stamp.get("deleted"))
+        return is_lost or stamp.get("there") != version
+
+    def _has_changed_here(self, name: str) -> bool:
+        if not (file := self.path / name).is_file():
+            return False
+        stamp, status = self._stamp(name), file.stat()
+        if "here" in stamp:  # an earlier release's stamp, which has no checksum
+            return stamp["here"] != [status.st_size, status.st_mtime_ns]
+        return "deleted" in stamp or stamp.get("checksum") != checksum(file)
+
+    def _require_unchanged_there(self, name: str, version: str) -> None:
+        """Raise if the file at the URL holds something that this machine has never seen."""
+        stamp, file = self._stamp(name), self.path / name
+        if stamp.get("there") == version:
+            return
+        with TemporaryDirectory(dir=_copies().parent) as scratch:
+            self._files.get_file(self._remote(name), str(fetched := Path(scratch, "file")))
+            there = checksum(fetched)
+        if there != stamp.get("checksum") and not (file.is_file() and there == checksum(file)):
+            raise CbmError(
+                f"{name or self.path.name} has changed both at {self.url} and in its copy under "
+                f"{_copies()}, so neither is replaced. Move away the one that you do not want."
+            )
 
     def _delete(self, names: set[str]) -> None:
         for name in names:
@@ -194,24 +239,27 @@ class _Mirror:
     def _remote(self, name: str) -> str:
         return f"{self._root}/{name}" if name else self._root
 
-    def _version_here(self, name: str) -> list[int]:
-        status = (self.path / name).stat()
-        return [status.st_size, status.st_mtime_ns]
-
     def _stamp(self, name: str) -> dict[str, Any]:
         path = self._stamps / name
         return json.loads(path.read_text()) if path.exists() else {}
 
     def _set_stamp(self, name: str, there: str) -> None:
-        with staged(self._stamps / name) as draft:
-            draft.write_text(json.dumps({"here": self._version_here(name), "there": str(there)}))
+        write_json(self._stamps / name, {"checksum": checksum(self.path / name), "there": there})
 
     @contextmanager
     def _explained(self, verb: str, fix: str) -> Iterator[None]:
         try:
             yield
+        except CbmError:
+            raise
         except Exception as error:  # each file system has exceptions of its own
             raise CbmError(f"Cannot {verb} {self.url} ({error}). {fix}") from error
+
+
+def _version(details: dict[str, Any]) -> str:
+    """Not fsspec's `ukey`, which differs by how the details were asked for."""
+    version = next((details[key] for key in _VERSION_KEYS if details.get(key)), details)
+    return f"{details['size']} {version.timestamp() if isinstance(version, datetime) else version}"
 
 
 def _names_in(path: Path) -> set[str]:

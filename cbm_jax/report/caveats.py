@@ -1,6 +1,7 @@
 """What a reader must know to read a run's figures rightly, for the terminal and the page alike."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 
 import scipy
 
@@ -10,6 +11,13 @@ from cbm_jax.solver.nec import NEC_TARGETS
 
 HANDFUL = 30
 """A figure from fewer images than this is marked as rough."""
+
+_FOLDERS = re.compile(r"""(?<![^\s'"(=:])(?:~|[A-Za-z]:)?[/\\](?:[^\s/\\]+[/\\])+""")
+
+
+def with_warnings(metrics: Json, warnings: Iterable[str]) -> Json:
+    """`metrics` for the page, with warnings. As it may be shared, paths lose their folders."""
+    return metrics | {"warnings": list(dict.fromkeys(_FOLDERS.sub("", text) for text in warnings))}
 
 
 def shown_necs(metrics: Json) -> list[str]:
@@ -33,7 +41,8 @@ def unreached_notes(metrics: Json) -> Iterator[str]:
 
 
 def small_sample_notes(metrics: Json) -> Iterator[str]:
-    """Marks the figures that rest on a handful of images."""
+    """What limits trust in the figures: any warnings, and resting on a handful of images."""
+    yield from (f"Warning: {text}" for text in metrics.get("warnings", ()))
     images = metrics.get("images")
     count = images["test"] if isinstance(images, dict) else images
     if not count or count >= HANDFUL:

@@ -8,20 +8,19 @@ from cbm_jax import devices
 from cbm_jax.analyses.audit import audit_model
 from cbm_jax.analyses.audit.results import Audit
 from cbm_jax.data.data_splits import Splits
-from cbm_jax.errors import CbmError, argument, some
+from cbm_jax.errors import CbmError, argument, keeping_warnings, some, warnings_from_now
 from cbm_jax.io import checksums, remote
 from cbm_jax.io.files import write_json
 from cbm_jax.io.store.dataset import Wanted, choose_entry
 from cbm_jax.io.store.entry import Entry
-from cbm_jax.methods import METHODS
 from cbm_jax.models.base import Model
 from cbm_jax.runs import run_folder
-from cbm_jax.runs.claims import require_writable
 from cbm_jax.runs.reopening import Run, open_run, refuse_run_arguments
 from cbm_jax.runs.reports import refresh_report
 
 
 @remote.uploading()
+@keeping_warnings()
 def audit(
     run: str | Path | Model,
     data: Splits | None = None,
@@ -56,19 +55,19 @@ def audit(
             raise CbmError("The audit trains controls. Give `data` as Splits(train=…, test=…).")
         return audit_model(run, data, hide_in_photos=hide_in_photos)
     opened = open_run(run, data, store, truth)
-    _ = opened.record  # before a folder is made for a path that is no run
-    require_writable(opened.path)
+    opened.output_of("audit")
+    warnings = warnings_from_now()
     for role in opened.experiment.train.needs:
         if role != "features":
             opened.sources.entry(role)  # the controls need it
     judged = None
-    if labels or METHODS[opened.experiment.method].has_concepts:
+    if labels or opened.has_concepts:
         judged = opened.splits_with(labels=_detections(opened, labels), truth=opened.truth)
     random = _saved_baseline(opened)
     result = audit_model(opened.model, opened.splits, judged, bool(labels), hide_in_photos, random)
     if devices.is_main_host():
-        with checksums.recording(opened.path, run_folder.AUDIT):
-            write_json(opened.path / run_folder.AUDIT, result.to_json())
+        with opened.saving("audit", warnings()) as draft:
+            write_json(draft / run_folder.AUDIT, result.to_json())
         refresh_report(opened)
     return result
 

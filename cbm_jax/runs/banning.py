@@ -6,18 +6,21 @@ from pathlib import Path
 from cbm_jax.analyses.banning import ban_concepts, check_ban
 from cbm_jax.data.data import ConceptData
 from cbm_jax.data.data_splits import Splits
-from cbm_jax.errors import CbmError, argument
+from cbm_jax.errors import CbmError, argument, keeping_warnings, warnings_from_now
 from cbm_jax.io import remote
+from cbm_jax.io.outputs import Output, another_folder
 from cbm_jax.models.base import Model
 from cbm_jax.runs import run_folder
 from cbm_jax.runs.checkpoints import resumable
 from cbm_jax.runs.claims import claimed
 from cbm_jax.runs.reopening import Run, open_run, refuse_run_arguments
-from cbm_jax.runs.runs import evaluate_run
-from cbm_jax.runs.saving import write_model
+from cbm_jax.runs.runs import evaluate_run, with_warnings
+from cbm_jax.runs.saving import require_no_model, write_model
+from cbm_jax.training.checkpoints import Checkpoints
 
 
 @remote.uploading()
+@keeping_warnings()
 def ban(
     run: str | Path | Model,
     concepts: str | Iterable[str],
@@ -48,7 +51,9 @@ def ban(
     if isinstance(run, Model):
         refuse_run_arguments(store=store)
         splits = data if data is None or isinstance(data, Splits) else Splits(train=data)
-        narrower = ban_concepts(run, names, splits)
+        if out is not None:
+            require_no_model(remote.local_copy(out), overwrite)
+        narrower = _narrowed(run, names, splits)
         if out is not None:
             narrower.save(out, overwrite=overwrite)
         return narrower
@@ -61,14 +66,24 @@ def ban(
         "config": source.record["config"] | {"out": remote.location_of(out)},
         "store": run_folder.way_to(source.store.path, out),
         "sources": source.record["sources"],
+        "digests": source.record.get("digests", {}),
+        "warnings": {"data": source.record.get("warnings", {}).get("data", [])},
     }
     with claimed(out):
         with resumable(out) as checkpoints:
             of_ban = checkpoints.about(source.record["checkpoint"], sorted(names))
-            narrower = ban_concepts(source.model, names, source.splits, of_ban)
+            narrower = _narrowed(source.model, names, source.splits, of_ban)
             write_model(narrower, out, about_the_run)
         evaluate_run(Run(out, source.store.path), source.record["config"]["baselines"])
     return narrower
+
+
+def _narrowed(
+    model: Model, names: list[str], splits: Splits | None, checkpoints: Checkpoints | None = None
+) -> Model:
+    earlier, warnings = model.provenance.training.get("warnings", []), warnings_from_now()
+    narrower = ban_concepts(model, names, splits, checkpoints)
+    return with_warnings(narrower, list(dict.fromkeys([*earlier, *warnings()])))
 
 
 def _require_room(out: Path, source: Path, overwrite: bool) -> None:
@@ -76,8 +91,7 @@ def _require_room(out: Path, source: Path, overwrite: bool) -> None:
         raise CbmError(f"A ban makes a new run. Name another {argument('out')} than {source}.")
     if not overwrite and run_folder.is_run(out):
         record = Run(out).record
-        if "banned" in record and record["store"] and not (out / run_folder.METRICS).exists():
-            return  # a ban that was stopped before its end
-        raise CbmError(f"{out} already holds a run. {run_folder.another_folder()}")
-    if not overwrite or out.is_file():
-        run_folder.require_no_results(out)
+        is_unfinished_ban = "banned" in record and not (out / run_folder.METRICS).exists()
+        if not (is_unfinished_ban and record["store"]):
+            raise CbmError(f"{out} already holds a run. {another_folder()}")
+    Output(out, run_folder.FILES, overwrite)

@@ -1,6 +1,5 @@
 """The checkpoints of an unfinished run: Orbax folders, written by the clock."""
 
-import io
 import json
 import math
 import os
@@ -17,13 +16,16 @@ import numpy as np
 from cbm_jax import devices
 from cbm_jax.analyses.numerics import numerics_digest
 from cbm_jax.errors import CbmError, warn
-from cbm_jax.io import remote
-from cbm_jax.io.drafts import remove
+from cbm_jax.io import checksums, remote
+from cbm_jax.io.files import remove, staged
 from cbm_jax.io.orbax_folders import load_tree, save_tree
-from cbm_jax.runs import termination
+from cbm_jax.runs.claims import Terminated, postponing_sigterm, stop_if_terminated
 from cbm_jax.training.checkpoints import Arrays, Checkpoints, fingerprint
 
-UNFINISHED = "unfinished"
+UNFINISHED = "unfinished/"
+_CHECKPOINT = re.compile(
+    r"(\.draft-[0-9a-f]{32}-)?[a-z]+-[0-9a-f]{16}-\d+(\.orbax-checkpoint-tmp.*)?"
+)
 _SECONDS = 30.0
 # What follows a finished piece of work may offer nothing for a while, so that is saved sooner.
 _SHARE_OF_INTERVAL_IF_FINISHED = 1 / 30
@@ -38,7 +40,7 @@ def resumable(out: Path) -> Iterator[Checkpoints]:
     folder = _CheckpointFolder(out / UNFINISHED)
     try:
         yield _Subject(folder, numerics_digest())
-    except (termination.Terminated, KeyboardInterrupt):
+    except (Terminated, KeyboardInterrupt):
         folder.save()
         raise
     folder.clear()
@@ -71,11 +73,11 @@ class _CheckpointFolder:
         interval = self._interval * (_SHARE_OF_INTERVAL_IF_FINISHED if finished else 1)
         if time.monotonic() - self._saved_at >= interval:
             self.save()
-        termination.stop_if_asked()
+        stop_if_terminated()
 
     def save(self) -> None:
         """Write all that has been offered since the last time."""
-        with termination.postponed():
+        with postponing_sigterm():
             if self._unsaved and devices.is_main_host():
                 for name, arrays in self._unsaved.items():
                     older = self._folders(name)
@@ -90,7 +92,7 @@ class _CheckpointFolder:
         self._unsaved = {}
         if devices.is_main_host() and self.path.is_dir():
             for folder in self.path.iterdir():
-                if re.match(r"[a-z]+-[0-9a-f]{16}-\d+", folder.name):
+                if _CHECKPOINT.fullmatch(folder.name):
                     remove(folder)
             if not any(self.path.iterdir()):
                 self.path.rmdir()
@@ -98,7 +100,7 @@ class _CheckpointFolder:
             remote.upload_changes()
 
     def _folders(self, name: str) -> list[tuple[int, Path]]:
-        """With their numbers, oldest first. One that Orbax did not finish has a longer name."""
+        """With their numbers, oldest first."""
         matches = [(re.fullmatch(rf"{name}-(\d+)", f.name), f) for f in self.path.glob(f"{name}-*")]
         return sorted((int(match[1]), folder) for match, folder in matches if match)
 
@@ -124,16 +126,16 @@ class _Subject:
 
 
 def _write(folder: Path, arrays: Arrays) -> None:
-    """As one array of bytes: Orbax takes milliseconds for each array, and refuses empty ones."""
-    np.savez(packed := io.BytesIO(), allow_pickle=False, **arrays)
-    save_tree(folder, {"npz": np.frombuffer(packed.getbuffer(), np.uint8)})
+    with staged(folder) as draft:
+        save_tree(draft, arrays)
+        checksums.seal(draft)
 
 
 def _read(folder: Path) -> Arrays | None:
     try:
-        with np.load(io.BytesIO(load_tree(folder)["npz"])) as arrays:
-            return dict(arrays)  # the archive has a checksum for each
-    except Exception:  # Orbax, TensorStore and zipfile each report damage in their own way
+        checksums.check_files(folder, checksums.recorded(folder))
+        return {name: np.asarray(array) for name, array in load_tree(folder).items()}
+    except Exception:  # Orbax and TensorStore each report damage in their own way
         warn(f"The checkpoint {folder} is damaged, so the work that it held is done again.")
         return None
 

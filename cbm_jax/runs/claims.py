@@ -1,20 +1,23 @@
-"""Claiming a folder of results before any long work, so that it has one writer."""
+"""Claiming a folder of results for long work: it has one writer, which stops in good order.
+
+A scheduler sends SIGTERM before it takes a machine away, and by default that ends Python at once.
+Here it raises `Terminated`, so that `with` blocks save their progress, upload it and release their
+locks on the way out, as they do for Ctrl-C.
+"""
 
 import os
+import signal
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryFile
 
-import numpy as np
 from filelock import FileLock, Timeout
 
-from cbm_jax import devices
 from cbm_jax.errors import CbmError, argument
-from cbm_jax.io import remote
-from cbm_jax.io.drafts import remove_abandoned_drafts
-from cbm_jax.runs import termination
+from cbm_jax.io.outputs import require_writable
 
 _LOCK = ".run.lock"
 _held: ContextVar[tuple[Path, ...]] = ContextVar("claimed folders", default=())
@@ -28,12 +31,15 @@ def claimed(folder: Path, may_be_done: bool = False) -> Iterator[None]:
     all must call this, and the first holds the lock. If the work `may_be_done` already, a folder
     of results may be read-only.
     """
-    is_archived = may_be_done and (folder / "run.json").exists() and not os.access(folder, os.W_OK)
-    if is_archived or folder.resolve() in _held.get():
+    if (may_be_done and is_archived(folder)) or folder.resolve() in _held.get():
         yield
         return
+    import numpy as np  # the command line imports this module, and starts without these
+
+    from cbm_jax import devices
+
     with ExitStack() as stack:
-        stack.enter_context(termination.handled())
+        stack.enter_context(handling_sigterm())
         try:
             if devices.is_main_host():
                 stack.enter_context(_locked(folder))
@@ -46,25 +52,16 @@ def claimed(folder: Path, may_be_done: bool = False) -> Iterator[None]:
         yield
 
 
-def require_writable(folder: Path) -> None:
-    """Raise now, rather than after the work. The folder is made if need be."""
-    if folder.is_file():
-        raise CbmError(f"{folder} is a file. Name a folder for {argument('out')}.")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with TemporaryFile(dir=folder) as probe:
-            probe.write(b"room")
-    except OSError as error:
-        raise CbmError(
-            f"Cannot write to {folder}: {error.strerror}. Mend that, or use another folder."
-        ) from error
-    remote.require_writable(folder)
+def is_archived(folder: Path) -> bool:
+    """Whether it is a run that cannot be written to."""
+    return (folder / "run.json").exists() and not os.access(folder, os.W_OK)
 
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     new_folders = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
     require_writable(folder)
+    folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / _LOCK)
     try:
         lock.acquire(blocking=False)
@@ -74,7 +71,6 @@ def _locked(folder: Path) -> Iterator[None]:
             f"{argument('out')}."
         ) from None
     try:
-        remove_abandoned_drafts(folder, claimed=True)
         yield
     finally:
         # A command that was refused before it wrote anything leaves nothing behind.
@@ -84,3 +80,55 @@ def _locked(folder: Path) -> Iterator[None]:
                 for path in new_folders:
                     path.rmdir()
         lock.release()
+
+
+class Terminated(SystemExit):
+    """The process was sent SIGTERM. Its exit status is the shell's for that signal, 143."""
+
+
+@dataclass
+class _Sigterm:
+    pending: bool = False
+    postponements: int = 0
+
+
+_sigterm = _Sigterm()
+
+
+@contextmanager
+def handling_sigterm() -> Iterator[None]:
+    """Within this block SIGTERM raises `Terminated`, unless the program has its own handler."""
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if not is_main_thread or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, _on_signal)
+    try:
+        yield
+        stop_if_terminated()
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        _sigterm.pending = False
+
+
+@contextmanager
+def postponing_sigterm() -> Iterator[None]:
+    """Let this block finish before a SIGTERM takes effect."""
+    _sigterm.postponements += 1
+    try:
+        yield
+    finally:
+        _sigterm.postponements -= 1
+    stop_if_terminated()
+
+
+def stop_if_terminated() -> None:
+    """Long work calls this too, as an exception that is raised in a finaliser is dropped."""
+    if _sigterm.pending and not _sigterm.postponements:
+        raise Terminated(128 + signal.SIGTERM)
+
+
+def _on_signal(*_: object) -> None:
+    if not _sigterm.pending:  # a second signal must not interrupt the saving that the first began
+        _sigterm.pending = True
+        stop_if_terminated()

@@ -8,19 +8,19 @@ from cbm_jax.analyses.evaluation import held_out_data
 from cbm_jax.analyses.evidence import fit_evidence
 from cbm_jax.data.data import ConceptData
 from cbm_jax.data.data_splits import Splits
-from cbm_jax.errors import CbmError, MissingDataError, warn
-from cbm_jax.io import checksums, remote
+from cbm_jax.errors import CbmError, MissingDataError, keeping_warnings, warn, warnings_from_now
+from cbm_jax.io import remote
 from cbm_jax.io.files import write_json
 from cbm_jax.models.base import Model, Nec
 from cbm_jax.models.evidence import Evidence
 from cbm_jax.report.corrections import plot_corrections
-from cbm_jax.runs.claims import require_writable
 from cbm_jax.runs.reopening import open_run, refuse_run_arguments
 from cbm_jax.runs.reports import refresh_report
 from cbm_jax.runs.run_folder import CORRECTIONS, CORRECTIONS_PLOT, EVIDENCE
 
 
 @remote.uploading()
+@keeping_warnings()
 def correct(
     run: str | Path | Model,
     truth: str | Path | ConceptData | Splits | None = None,
@@ -63,18 +63,19 @@ def correct(
     if isinstance(truth, ConceptData | Splits):
         raise CbmError("A run has its own test images. For other data, give cbm.load(run).")
     opened = open_run(run, None, store, truth)
+    opened.output_of("corrections")
+    warnings = warnings_from_now()
     splits = opened.splits_with(truth=opened.truth)
     test = splits.require_test()
-    require_writable(opened.path)
     evidence = _evidence(opened.model, splits, nec)
     result = correction_curves(opened.model, test, nec, seed, evidence, by_group)
     if devices.is_main_host():
-        with checksums.recording(opened.path, EVIDENCE, CORRECTIONS, CORRECTIONS_PLOT):
+        with opened.saving("corrections", warnings()) as draft:
             if evidence:
                 fitted = {"nec": result["nec"], "evidence": evidence.to_json()}
-                write_json(opened.path / EVIDENCE, fitted)
-            plot_corrections(result, opened.path / CORRECTIONS_PLOT)
-            write_json(opened.path / CORRECTIONS, result)
+                write_json(draft / EVIDENCE, fitted)
+            plot_corrections(result, draft / CORRECTIONS_PLOT)
+            write_json(draft / CORRECTIONS, result)
         refresh_report(opened)
     return result
 

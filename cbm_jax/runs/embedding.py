@@ -10,7 +10,7 @@ from PIL import Image
 
 from cbm_jax import progress
 from cbm_jax.data.origin import Origin
-from cbm_jax.errors import CbmError, argument, some, warn
+from cbm_jax.errors import CbmError, argument, some
 from cbm_jax.io.images import open_image
 from cbm_jax.io.pictures import as_upright_rgb
 from cbm_jax.io.store.entry import changed_preprocessing, require_same_weights
@@ -74,7 +74,7 @@ def embed(
         except ValueError as error:  # `batches` would leave an unreadable image out
             raise CbmError(f"images[{at}]: {error}") from error
 
-    with progress.track("Embedding", len(photos)) as advance:
+    with progress.track("Embedding", len(photos), announce=False) as advance:
         prepared = batches(range(len(photos)), prepare, reader.batch_size, advance)
         parts = [reader.encode(list(batch.values())) for batch in prepared]
     arrays = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
@@ -93,7 +93,10 @@ def photo_reader(origin: Origin, checkpoint: Path | None, device: str | None) ->
     way_out = f"give {argument('checkpoint')}"
     require_same_weights(recorded, reader.origin, "the model was trained on", way_out)
     if changed := changed_preprocessing(recorded, reader.origin):
-        warn(f"The backbone prepares images otherwise than in training, in {some(changed)}.")
+        raise CbmError(
+            f"The backbone prepares images otherwise than in training, in {some(changed)}, so the "
+            f"model would get other inputs. Restore those settings, or {way_out}."
+        )
     return reader
 
 

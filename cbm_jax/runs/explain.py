@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,10 @@ from urllib.parse import quote
 
 from cbm_jax import progress
 from cbm_jax.errors import CbmError, argument, some, warn
-from cbm_jax.io.files import read_json, reading_saved
+from cbm_jax.io.checksums import read_checked_json
+from cbm_jax.io.files import reading_saved
 from cbm_jax.io.images import IMAGE_SUFFIX, files_under, open_image
+from cbm_jax.io.outputs import Output
 from cbm_jax.models.base import Model, Nec
 from cbm_jax.models.evidence import Evidence
 from cbm_jax.models.groups import by_concept, with_rivals
@@ -80,8 +83,13 @@ class Request:
         fix = f"Run `cbm correct` on it with true labels and {argument('nec', self.nec)}"
         if not path.exists():
             raise CbmError(f"{run.path} has not learnt how far to trust corrections. {fix}.")
+        is_outdated = False
+        with suppress(CbmError):  # explaining needs no store
+            is_outdated = run.is_outdated("corrections")
+        if is_outdated:
+            raise CbmError(f"The true labels of {run.path} have changed since it learnt. {fix}.")
         with reading_saved(path):
-            saved = read_json(path)
+            saved = read_checked_json(run.path, EVIDENCE)
             nec, evidence = saved["nec"], Evidence.from_json(saved["evidence"])
         if nec != self.nec:
             raise CbmError(f"The trust of {run.path} was chosen for the head at NEC {nec}. {fix}.")
@@ -128,23 +136,37 @@ def explain_files(
     return decisions
 
 
-def draw_decisions(run: Run, decisions: list[Decision], folder: Path, suffix: str) -> None:
-    """Draw a figure of each decision.
+class Figures:
+    """A figure of each decision. Making this raises if any could not be written.
 
     They are laid out in folders as the pictures are, so that two of one name do not clash.
     """
-    decisions = [decision for decision in decisions if not decision.is_brief]
-    files = [Path(os.path.normpath(decision.file.absolute())) for decision in decisions]
-    root = os.path.commonpath([file.parent for file in files])
-    backbone = run.model.provenance.origin.backbone
-    frame, bits = backbone.get("frame", "whole"), backbone.get("bits")
-    with progress.track("Drawing", len(files)) as advance:
-        for decision, file in zip(decisions, files, strict=True):
-            label = quote(str(decision.explanation.label), safe=" ")
-            ending = f"{label}.{suffix}" if run.model.multilabel else suffix
-            path = folder / f"{file.relative_to(root)}.{ending}"
-            draw_decision(decision, open_image(decision.file, bits), frame, path)
-            advance(1)
+
+    def __init__(self, model: Model, files: list[Path], folder: Path, suffix: str) -> None:
+        self._model, self._suffix = model, suffix
+        whole = [Path(os.path.normpath(file.absolute())) for file in files]
+        root = os.path.commonpath([file.parent for file in whole])
+        self._stems = {
+            f: at.relative_to(root).as_posix() for f, at in zip(files, whole, strict=True)
+        }
+        labels = model.classes if model.multilabel else [None]
+        self._folder = folder
+        Output(folder, [self._name(file, label) for file in files for label in labels])
+
+    def draw(self, decisions: list[Decision]) -> None:
+        decisions = [decision for decision in decisions if not decision.is_brief]
+        names = [self._name(each.file, each.explanation.label) for each in decisions]
+        backbone = self._model.provenance.origin.backbone
+        frame, bits = backbone.get("frame", "whole"), backbone.get("bits")
+        output = Output(self._folder, names)
+        with output.replacing() as draft, progress.track("Drawing", len(names)) as advance:
+            for decision, name in zip(decisions, names, strict=True):
+                draw_decision(decision, open_image(decision.file, bits), frame, draft / name)
+                advance(1)
+
+    def _name(self, file: Path, label: Any) -> str:
+        of_label = f".{quote(str(label), safe=' ')}" if self._model.multilabel else ""
+        return f"{self._stems[file]}{of_label}.{self._suffix}"
 
 
 def _decide(

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import jax
@@ -14,13 +13,13 @@ from cbm_jax.data.limits import require_memory
 from cbm_jax.data.origin import Json
 from cbm_jax.data.splits import SPLITS
 from cbm_jax.errors import CbmError, argument, warn
-from cbm_jax.io import checksums
 from cbm_jax.io.files import staged, write_csv, write_json
+from cbm_jax.io.outputs import Output
 from cbm_jax.io.torch_files import write_pt
 from cbm_jax.models.base import Model
 from cbm_jax.runs.claims import claimed
 from cbm_jax.runs.reopening import Run
-from cbm_jax.runs.run_folder import another_folder, require_folder, version_for
+from cbm_jax.runs.run_folder import FORMAT_VERSION
 
 TENSORS, NAMES, WEIGHTS, ACTIVATIONS = "model.safetensors", "model.json", "weights.csv", "anec"
 _SCORES = [f"{ACTIVATIONS}/{s}_{k}.pt" for s in SPLITS for k in ("activations", "labels")]
@@ -31,20 +30,12 @@ _MOST_WEIGHTS = 1_000_000  # of a head in the CSV: about the rows of a spreadshe
 def export(run: Run, out: Path, activations: bool, overwrite: bool) -> list[str]:
     """Write the run's model in files that other tools read.
 
-    Returns what was written. All is made aside first, and `model.json` is moved in last.
+    Returns what was written.
     """
-    require_folder(out)
-    if not overwrite and (held := [name for name in FILES if (out / name).exists()]):
-        raise CbmError(f"{out / held[-1]} exists. {another_folder()}")
+    output = Output(out, FILES, overwrite)
     scored = activations and bool(run.model.heads) and not run.model.multilabel and _can_score(run)
-    with claimed(out), TemporaryDirectory(prefix=".draft-", dir=out) as aside:
-        _write(run, draft := Path(aside), scored)
-        with checksums.recording(out, *FILES):
-            for name in reversed(FILES):
-                (out / name).unlink(missing_ok=True)
-            for name in (name for name in FILES if (draft / name).exists()):
-                (out / name).parent.mkdir(exist_ok=True)
-                (draft / name).replace(out / name)
+    with claimed(out), output.replacing() as draft:
+        _write(run, draft, scored)
     return [TENSORS, NAMES, WEIGHTS, *([f"{ACTIVATIONS}/"] if scored else [])]
 
 
@@ -56,7 +47,7 @@ def _write(run: Run, folder: Path, scored: bool) -> None:
     write_csv(folder / WEIGHTS, list(_weights(model)))
     if scored:
         _write_activations(run, folder / ACTIVATIONS)
-    header = {"format": "cbm-jax export", "version": version_for(names)}
+    header = {"format": "cbm-jax export", "version": FORMAT_VERSION}
     about = {"method": model.provenance.method, "classes": model.classes}
     inputs = {"backbone": _without_paths(origin.backbone), "patches": origin.patches}
     write_json(folder / NAMES, header | about | names | inputs)

@@ -1,5 +1,7 @@
 """A saved run, with the settings and the store that made it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,19 +16,22 @@ from cbm_jax.data.origin import Json
 from cbm_jax.errors import CbmError, argument
 from cbm_jax.io import remote
 from cbm_jax.io.columns import TableSettings
+from cbm_jax.io.outputs import RUN_RECORD, Output
 from cbm_jax.io.store.attributes import newest_truth, store_truth
 from cbm_jax.io.store.dataset import Sources, imported_labels, newest
 from cbm_jax.io.store.entry import Entry
 from cbm_jax.io.store.loading import splits_of
 from cbm_jax.io.store.places import store_places
 from cbm_jax.io.store.store import Store
+from cbm_jax.methods import METHODS
 from cbm_jax.methods.experiment import Experiment
 from cbm_jax.methods.settings import validated
 from cbm_jax.models.base import Model
 from cbm_jax.runs import run_folder
-from cbm_jax.runs.saving import load
+from cbm_jax.runs.saving import load, recall_method
 
 SAMPLE_STORE = Path(__file__).parents[1] / "sample" / "store"
+_GIVEN = "a file given for this step"  # in place of an entry's name: the store does not keep it
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,6 @@ class Run:
     moved_store: Path | None = None
     truth_file: Path | None = None
     places_file: Path | None = None
-    truth_entry: Entry | None = None  # in place of `truth_file`, if that is in the store already
 
     @cached_property
     def record(self) -> Json:
@@ -49,6 +53,7 @@ class Run:
 
     @cached_property
     def experiment(self) -> Experiment:
+        recall_method(self.record)
         settings = {k: v for k, v in self.record["config"].items() if k in Experiment.model_fields}
         return validated(Experiment, settings, str(self.path / "run.json"))
 
@@ -81,6 +86,11 @@ class Run:
         store = self.store
         names = {role: name for role, name in self.record["sources"].items() if role != "rows"}
         features = store.entry(names.pop("features"))
+        if features.origin.get("weights") != self.record["backbone"].get("weights"):
+            raise CbmError(
+                f"{features.path} was made again with other weights than those that {self.path} "
+                f"was trained on. Restore it, or {run_folder.retrain()}."
+            )
         kept = {role: name for role, name in names.items() if (store.folder / name).is_dir()}
         return Sources(store, features, **{k: store.entry(v) for k, v in kept.items()})
 
@@ -113,7 +123,7 @@ class Run:
             table = validated(TableSettings, config.get("table", {}), str(self.path / "run.json"))
             majority = config.get("truth_majority")
             return store_truth(self.store, self.truth_file, aside, table.columns, majority)
-        return self.truth_entry or self.sources.truth or newest_truth(self.store)
+        return self.sources.truth or newest_truth(self.store)
 
     @cached_property
     def places(self) -> Entry | None:
@@ -125,8 +135,62 @@ class Run:
     @cached_property
     def judged_splits(self) -> Splits:
         """Its data, with whatever true labels and places there are to judge it by."""
+        return self.splits_with(**self._judges)
+
+    @cached_property
+    def _judges(self) -> dict[str, Entry | None]:
         labels = self.sources.labels or imported_labels(self.store)
-        return self.splits_with(labels=labels, truth=self.truth, places=self.places)
+        return {"labels": labels, "truth": self.truth, "places": self.places}
+
+    @property
+    def has_concepts(self) -> bool:
+        """Whether its outputs are named concepts, which true labels can judge."""
+        return METHODS[self.experiment.method].has_concepts
+
+    def judged_by(self, step: str) -> dict[str, str | None]:
+        """By role, the names of the entries that would judge a step if it were done now."""
+        if step != "evaluation":
+            entries = {"truth": self.truth}
+        else:
+            entries = self._judges if self.has_concepts else {}
+        files = {"truth": self.truth_file, "places": self.places_file}
+        names = {role: entry.name if entry else None for role, entry in entries.items()}
+        return {role: _GIVEN if files.get(role) else name for role, name in names.items()}
+
+    def is_outdated(self, step: str) -> bool:
+        """Whether a step's saved result was judged by labels or places that were since replaced."""
+        if not (before := self.record.get("judged_by", {}).get(step)):
+            return False
+        pairs = ({before.get(role), now} for role, now in self.judged_by(step).items())
+        return any(len(pair - {None, _GIVEN}) == 2 for pair in pairs)
+
+    def output_of(self, step: str) -> Output:
+        """Raises unless the step's files, and the report that shows them, can be written."""
+        _ = self.record  # what is no run is called that
+        Output(self.path, [run_folder.REPORT])
+        return Output(self.path, run_folder.OF_STEP[step])
+
+    @contextmanager
+    def saving(self, step: str, warnings: list[str]) -> Iterator[Path]:
+        """Yield a folder for a step's files. `run.json` notes its judges and its warnings."""
+        with self.output_of(step).replacing() as draft:
+            record = self._record_now()
+            yield draft
+            for key, value in {"judged_by": self.judged_by(step), "warnings": warnings}.items():
+                record[key] = record.get(key, {}) | {step: value}
+            run_folder.write_record(draft, record)
+        self.record.update(record)
+
+    def amend(self, changes: Json) -> None:
+        """Change keys of `run.json`. The report is removed, as it shows some of them."""
+        with Output(self.path, [run_folder.REPORT, RUN_RECORD]).replacing() as draft:
+            run_folder.write_record(draft, self._record_now() | changes)
+
+    def _record_now(self) -> Json:
+        record = run_folder.read_record(self.path)
+        if record["checkpoint"] != self.record["checkpoint"]:
+            raise CbmError(f"{self.path} was trained again meanwhile. Run this command again.")
+        return record
 
     @cached_property
     def _scratch(self) -> TemporaryDirectory[str]:

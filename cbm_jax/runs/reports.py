@@ -1,7 +1,6 @@
 """The HTML report of a model or of a run, and a run's figures."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -14,14 +13,14 @@ from cbm_jax.analyses.evaluation import evaluate, held_out_data
 from cbm_jax.data.data import ConceptData
 from cbm_jax.data.data_splits import Splits
 from cbm_jax.data.origin import Json
-from cbm_jax.errors import CbmError, argument, warn
+from cbm_jax.errors import CbmError, keeping_warnings, warn, warnings_from_now
 from cbm_jax.io import checksums, remote
 from cbm_jax.io.files import reading_saved, write_text
+from cbm_jax.io.outputs import Output
 from cbm_jax.io.store.sources import images_of
-from cbm_jax.methods import METHODS
 from cbm_jax.models.base import Model
 from cbm_jax.models.naming import positions
-from cbm_jax.report import figures
+from cbm_jax.report import caveats, figures
 from cbm_jax.report.page.render import render
 from cbm_jax.report.plots import plot_anec, plot_search
 from cbm_jax.report.survey import Survey
@@ -33,6 +32,7 @@ _AUDITED = ("concept", "class_variance", "within_class_auc", "verdict")
 
 
 @remote.uploading()
+@keeping_warnings()
 def write_report(
     run: str | Path | Model,
     data: ConceptData | Splits | None = None,
@@ -68,9 +68,13 @@ def write_report(
     refuse_run_arguments(store=store)
     if data is None or path is None:
         raise CbmError("For a model, give its test `data`, and the file to write as `out`.")
+    output, warnings = Output.of_file(path), warnings_from_now()
     metrics = evaluate(run, data, baselines=isinstance(data, Splits)).to_json()
+    metrics = caveats.with_warnings(metrics, [*_of_training(run), *warnings()])
     survey = Survey(run, metrics, held_out_data(run, data))
-    write_text(path, render(path.stem, survey, audit.to_json() if audit else None, corrections))
+    page = render(path.stem, survey, audit.to_json() if audit else None, corrections)
+    with output.replacing() as draft:
+        write_text(draft / path.name, page)
     return path
 
 
@@ -81,21 +85,43 @@ def write_run_report(
     audit: Audit | None = None,
     corrections: Corrections | None = None,
 ) -> Path:
-    """Write `report.html`, with the audit's findings and the corrections if the run has them."""
-    findings = audit.to_json() if audit else _read_audit(run)
-    curves = corrections or _read_corrections(run)
-    page = render(run.path.resolve().name, survey_of(run, metrics), findings, curves)
-    path = path or run.path / run_folder.REPORT
-    is_the_runs = path.resolve() == run.path.resolve() / run_folder.REPORT
-    with checksums.recording(run.path, path.name) if is_the_runs else nullcontext():
-        write_text(path, page)
+    """Write `report.html`, with the run's warnings, and its audit and corrections if it has any."""
+    own = run.path / run_folder.REPORT
+    is_the_runs = path is None or path.resolve() == own.resolve()
+    path = path or own
+    output = Output(run.path, [own.name]) if is_the_runs else Output.of_file(path)
+    warnings = dict(run.record.get("warnings", {}))
+    saved: Json = {"audit": _read_audit(run), "corrections": _read_corrections(run)}
+    for step, command in {"audit": "audit", "corrections": "correct"}.items():
+        if saved[step] and run.is_outdated(step):
+            saved[step] = None
+            warnings[step] = [
+                f"The results of `cbm {command}` are left out, as the true labels have changed "
+                "since. Run it again."
+            ]
+    texts = [*_of_training(run.model), *(text for each in warnings.values() for text in each)]
+    survey = survey_of(run, caveats.with_warnings(metrics, texts))
+    findings = audit.to_json() if audit else saved["audit"]
+    page = render(run.path.resolve().name, survey, findings, corrections or saved["corrections"])
+    with output.replacing() as draft:
+        write_text(draft / (own.name if is_the_runs else path.name), page)
     return path
+
+
+def _of_training(model: Model) -> list[str]:
+    return model.provenance.training.get("warnings", [])
 
 
 def refresh_report(run: Run) -> None:
     """Write `report.html` again with the run's latest findings, if the run has been tested."""
-    if (run.path / run_folder.METRICS).exists():
+    if run.is_outdated("evaluation"):
+        warn(f"The report is not written again. {_outdated(run)}")
+    elif (run.path / run_folder.METRICS).exists():
         write_run_report(run, saved_metrics(run))
+
+
+def _outdated(run: Run) -> str:
+    return f"The true labels or places have changed since the test. Run: cbm evaluate {run.path}"
 
 
 def write_figures(
@@ -113,8 +139,6 @@ def write_figures(
     chosen = [at for name in concepts for at in positions(name, survey.concepts)]
     chosen = chosen or survey.by_use(key)[:_DEFAULT_CONCEPTS].tolist()
     (explanation,) = model.explain(**run.inputs(np.array([row]), key))
-    if folder.is_file():
-        raise CbmError(f"{folder} is a file. Name a folder for {argument('figures')}.")
 
     plots: dict[str, Callable[[Path], None]] = {}
     if model.heads:
@@ -129,26 +153,28 @@ def write_figures(
     if pictures := _pictures(run, top_rows, "The top images are left out"):
         plots["top_images"] = partial(figures.plot_top_images, survey, chosen, pictures)
 
-    paths = [folder / f"{name}.{suffix}" for name in plots]
-    with figures.editable_text():
-        for plot, path in zip(plots.values(), paths, strict=True):
-            plot(path)
-    return paths
+    names = [f"{name}.{suffix}" for name in plots]
+    with Output(folder, names).replacing() as draft, figures.editable_text():
+        for plot, name in zip(plots.values(), names, strict=True):
+            plot(draft / name)
+    return [folder / name for name in names]
 
 
 def survey_of(run: Run, metrics: Json) -> Survey:
-    has_concepts = METHODS[run.experiment.method].has_concepts
-    splits = run.judged_splits if has_concepts else run.splits
+    splits = run.judged_splits if run.has_concepts else run.splits
     return Survey(run.model, metrics, splits.require_test())
 
 
 def saved_metrics(run: Run) -> Json:
     method, path = run.record["config"]["method"], run.path / run_folder.METRICS
+    again = f"move it away and run: cbm evaluate {run.path}"
     if not path.exists():
         raise CbmError(f"{run.path} has not been tested yet. Run: cbm evaluate {run.path}")
-    metrics = checksums.read_checked_json(run.path, path.name, f"run: cbm evaluate {run.path}")
+    if run.is_outdated("evaluation"):
+        raise CbmError(_outdated(run))
+    metrics = checksums.read_checked_json(run.path, path.name, again)
     if not isinstance(metrics, dict) or metrics.get("method") != method:
-        raise CbmError(f"{path} is not this run's. Write it again with: cbm evaluate {run.path}")
+        raise CbmError(f"{path} is not this run's. To mend that, {again}")
     return metrics
 
 

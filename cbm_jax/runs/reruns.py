@@ -6,6 +6,7 @@ from pathlib import Path
 
 from cbm_jax.data.origin import Json
 from cbm_jax.errors import CbmError, argument, some
+from cbm_jax.io.outputs import another_folder
 from cbm_jax.io.store.dataset import Sources
 from cbm_jax.io.store.entry import PlannedEntry
 from cbm_jax.io.store.store import Store
@@ -16,15 +17,14 @@ from cbm_jax.runs.reopening import Run
 
 _ROLES = {"rows": "images or classes", "labels": "concept labels", "truth": "true concept labels"}
 # These may change under a finished run, if it was only judged by them.
-_JUDGES = ("truth", "places")
+JUDGES = ("truth", "places")
 
 
 def held_run(out: Path, experiment: Experiment) -> Run | None:
     """The run in `out`, if there is one. Raises unless it has these settings."""
     if not run_folder.is_run(out):
-        run_folder.require_no_results(out)
         return None
-    held, way_out = Run(out), run_folder.another_folder()
+    held, way_out = Run(out), another_folder()
     if banned := held.record.get("banned"):
         raise CbmError(f"{out} holds a run with {some(banned)} banned. {way_out}")
     if held.record["store"] is None:
@@ -41,6 +41,18 @@ def require_same_sources(held: Run, sources: Sources) -> None:
     for role, name in sources.identity().items():
         if held.record["sources"].get(role) != name:
             raise _other_entry(held, sources.store, role, sources.entry(role).recipe)
+    for role, name in held.record["sources"].items():
+        is_dropped = role not in ("rows", *JUDGES) and getattr(sources, role) is None
+        if is_dropped and (sources.store.folder / name).is_dir():  # else deleted, to free space
+            raise _differs(held, f"its {_ROLES.get(role, role)}, which are now left out")
+    for role, digest in digests_of(sources).items():
+        if held.record.get("digests", {}).get(role, digest) != digest:
+            raise _differs(held, f"its {_ROLES.get(role, role)}, which were computed again")
+
+
+def digests_of(sources: Sources) -> dict[str, str]:
+    """By role, a digest of each entry's content."""
+    return {role: getattr(sources, role).digest for role in sources.identity() if role != "rows"}
 
 
 def allow_only_its_sources(held: Run, store: Store) -> None:
@@ -57,7 +69,7 @@ def _require_same_rows(held: Run, store: Store) -> None:
 def _require_same_entry(held: Run, store: Store, planned: PlannedEntry) -> None:
     for role, name in held.record["sources"].items():
         is_rival = name.startswith(f"{planned.kind}-") and name != planned.path.name
-        if is_rival and role not in _JUDGES:
+        if is_rival and role not in JUDGES:
             raise _other_entry(held, store, role, planned.recipe)
 
 
@@ -82,6 +94,6 @@ def _concept_changes(before: Iterable[str], now: Iterable[str]) -> Iterator[str]
 def _differs(held: Run, what: str) -> CbmError:
     store = argument("store", run_folder.store_of(held.path, held.record))
     return CbmError(
-        f"{held.path} holds a run that differs in {what}. {run_folder.another_folder()} With "
+        f"{held.path} holds a run that differs in {what}. {another_folder()} With "
         f"{store}, another run shares this one's store."
     )

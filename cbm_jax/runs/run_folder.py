@@ -2,7 +2,7 @@
 
 import re
 import secrets
-import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,13 @@ from cbm_jax import devices
 from cbm_jax.data.origin import Json
 from cbm_jax.errors import CbmError, argument
 from cbm_jax.io import checksums, remote
-from cbm_jax.io.files import read_versioned, reading_saved, write_json
+from cbm_jax.io.files import read_versioned, reading_saved, remove, write_json
 from cbm_jax.io.orbax_folders import load_tree, save_tree
+from cbm_jax.io.outputs import RUN_RECORD, Output
+from cbm_jax.runs.checkpoints import UNFINISHED
 from cbm_jax.runs.claims import claimed
 
-FORMAT_VERSION = 1
-# A release that knows only format 1 would ignore these keys of a model, and so decide otherwise.
-_LATER_KEYS = {"groups", "multilabel"}
-_LATER_VERSION = 2
+FORMAT_VERSION = 2
 METRICS = "metrics.json"
 PLOT = "anec.png"
 SPARSITY_PLOT = "sparsity.png"
@@ -31,36 +30,29 @@ REPORT = "report.html"
 CORRECTIONS = "corrections.json"
 CORRECTIONS_PLOT = "corrections.png"
 EVIDENCE = "evidence.json"
-OF_EVALUATION = (METRICS, PLOT, SPARSITY_PLOT, CONCEPT_SCORES, BASELINE, REPORT)
-DERIVED = (*OF_EVALUATION, SHIFTED, AUDIT, CORRECTIONS, CORRECTIONS_PLOT, EVIDENCE)
+# What each step writes, in the order of an `Output`. `metrics.json` marks a run as tested.
+OF_STEP = {
+    "evaluation": (REPORT, PLOT, SPARSITY_PLOT, CONCEPT_SCORES, BASELINE, RUN_RECORD, METRICS),
+    "audit": (RUN_RECORD, AUDIT),
+    "corrections": (RUN_RECORD, EVIDENCE, CORRECTIONS_PLOT, CORRECTIONS),
+}
+DERIVED = (
+    *(REPORT, PLOT, SPARSITY_PLOT, CONCEPT_SCORES, BASELINE, SHIFTED, AUDIT),
+    *(EVIDENCE, CORRECTIONS_PLOT, CORRECTIONS, METRICS),
+)
+FILES = (UNFINISHED, RUN_RECORD, *DERIVED)
 CHECKPOINT_FILES = "checkpoint_files"  # the key of their checksums in `run.json`
 _KEYS = ("checkpoint", "config", "store", "sources", "backbone", "patches", "training", "model")
-_CHECKPOINT = re.compile(r"checkpoint-[0-9a-f]{8}(\.orbax-checkpoint-tmp.*)?")
+_CHECKPOINT = re.compile(r"checkpoint-[0-9a-f]{8}")
 
 
 def is_run(path: Path) -> bool:
-    return (path / "run.json").is_file()
+    return (path / RUN_RECORD).is_file()
 
 
 def retrain() -> str:
     """The remedy for a damaged run."""
     return f"train again with {argument('overwrite', True)}, which keeps the store"
-
-
-def another_folder() -> str:
-    """The remedy for a folder that is taken."""
-    return f"Name another {argument('out')}, or pass {argument('overwrite', True)}."
-
-
-def require_folder(path: Path) -> None:
-    if path.is_file():
-        raise CbmError(f"{path} is a file. Name a folder for {argument('out')}.")
-
-
-def require_no_results(path: Path) -> None:
-    require_folder(path)
-    if (path / METRICS).exists():
-        raise CbmError(f"{path} already holds results. {another_folder()}")
 
 
 def way_to(store: Path, run: Path) -> str:
@@ -79,24 +71,19 @@ def store_of(run: Path, record: Json) -> Path | None:
     return None if record["store"] is None else run / remote.local_copy(record["store"])
 
 
-def version_for(description: Json) -> int:
-    """The oldest format, of a run or an export, that can hold a model with this description."""
-    return _LATER_VERSION if _LATER_KEYS & description.keys() else FORMAT_VERSION
-
-
 def read_record(path: Path) -> Json:
-    record = read_versioned(path / "run.json", "run", _LATER_VERSION, retrain())
-    with reading_saved(path / "run.json", retrain()):
-        checksums.check_signed(path / "run.json", record, retrain())
+    record = read_versioned(path / RUN_RECORD, "run", FORMAT_VERSION, retrain())
+    with reading_saved(path / RUN_RECORD, retrain()):
+        checksums.check_signed(path / RUN_RECORD, record, retrain())
         if missing := [key for key in _KEYS if key not in record]:
             raise KeyError(missing[0])
     return record
 
 
-def write_record(path: Path, record: Json) -> None:
-    """With the checksums of itself and of its checkpoint, so that one rename changes them all."""
-    files = checksums.checksums_under(path / record["checkpoint"])
-    write_json(path / "run.json", checksums.signed(record | {CHECKPOINT_FILES: files}))
+def write_record(folder: Path, record: Json) -> None:
+    """It is signed, unless it is from before checksums: only `verify` may vouch for such a run."""
+    is_signed = CHECKPOINT_FILES in record
+    write_json(folder / RUN_RECORD, checksums.signed(record) if is_signed else record)
 
 
 def read_arrays(path: Path, record: Json) -> dict[str, Any]:
@@ -106,7 +93,7 @@ def read_arrays(path: Path, record: Json) -> dict[str, Any]:
 
 
 def write_run(path: Path, record: Json, arrays: dict[str, Any]) -> None:
-    """Save the model's arrays and its `run.json`.
+    """Save the model's arrays and its `run.json`, and remove an earlier model's results.
 
     An earlier model at `path` stays whole until `run.json` is replaced, in one rename.
 
@@ -114,22 +101,28 @@ def write_run(path: Path, record: Json, arrays: dict[str, Any]) -> None:
     """
     with claimed(path):
         if devices.is_main_host():
-            name = f"checkpoint-{secrets.token_hex(4)}"
-            save_tree(path / name, jax.device_get(arrays))
-            _switch_to(path, name, record)
-            remote.upload_changes()
-        devices.wait_for_hosts()
-        if not devices.is_main_host():
-            remote.download_changes()
+            _replace_model(path, record, arrays)
+        share_with_hosts()
 
 
-def _switch_to(path: Path, checkpoint: str, record: Json) -> None:
-    with checksums.recording(path, *DERIVED):
-        for derived in DERIVED:
-            (path / derived).unlink(missing_ok=True)
-    version = version_for(record["model"])
-    header = {"format": "cbm-jax run", "version": version, "checkpoint": checkpoint}
-    write_record(path, header | record)
-    for folder in path.iterdir():
-        if _CHECKPOINT.fullmatch(folder.name) and folder.name != checkpoint:
-            shutil.rmtree(folder)
+def share_with_hosts() -> None:
+    """Let the other hosts see what the first has written. All must call this."""
+    if devices.is_main_host():
+        remote.upload_changes()
+    devices.wait_for_hosts()
+    if not devices.is_main_host():
+        remote.download_changes()
+
+
+def _replace_model(path: Path, record: Json, arrays: dict[str, Any]) -> None:
+    output, name, old = Output(path, FILES), f"checkpoint-{secrets.token_hex(4)}", ""
+    with suppress(CbmError):  # there is none, or it is damaged and cannot say what is its own
+        old = read_record(path)["checkpoint"]
+    with output.replacing() as draft:
+        save_tree(draft / name, jax.device_get(arrays))
+        header = {"format": "cbm-jax run", "version": FORMAT_VERSION, "checkpoint": name}
+        files = {CHECKPOINT_FILES: checksums.checksums_under(draft / name)}
+        write_record(draft, header | record | files)
+        (draft / name).rename(path / name)  # `run.json` lists its files
+    if _CHECKPOINT.fullmatch(old):
+        remove(path / old)

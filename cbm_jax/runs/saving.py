@@ -1,14 +1,20 @@
 """Models in folders: a description in `run.json`, and a checkpoint of plain named arrays."""
 
+from functools import partial
+from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
+from pydantic import ConfigDict
 
 from cbm_jax.data.origin import Json, Origin
-from cbm_jax.errors import CbmError, argument
+from cbm_jax.errors import CbmError, argument, warn
 from cbm_jax.io import remote
 from cbm_jax.io.files import reading_saved
+from cbm_jax.io.outputs import Output
+from cbm_jax.methods import METHODS, register_method
+from cbm_jax.methods.base import Method, TrainSettings
 from cbm_jax.models import FAMILIES
 from cbm_jax.models.base import Model
 from cbm_jax.models.provenance import Provenance
@@ -25,15 +31,18 @@ def save(model: Model, folder: str | Path, *, overwrite: bool = False) -> None:
     Args:
         overwrite: replace a model or results that the folder holds.
     """
-    path = remote.local_copy(folder)
-    if not overwrite and run_folder.is_run(path):
+    require_no_model(path := remote.local_copy(folder), overwrite)
+    write_model(model, path, {})
+
+
+def require_no_model(path: Path, overwrite: bool) -> None:
+    """Raise unless a model can be saved in this folder."""
+    Output(path, run_folder.FILES)
+    if not overwrite and (run_folder.is_run(path) or (path / run_folder.METRICS).exists()):
         raise CbmError(
-            f"{path} already holds a model. Name another folder, or pass "
+            f"{path} already holds a model or results. Name another folder, or pass "
             f"{argument('overwrite', True)}."
         )
-    if not overwrite or path.is_file():
-        run_folder.require_no_results(path)
-    write_model(model, path, {})
 
 
 def write_model(model: Model, path: Path, about_the_run: Json) -> None:
@@ -53,6 +62,7 @@ def write_model(model: Model, path: Path, about_the_run: Json) -> None:
         "detector": provenance.detector,
         "patches": provenance.origin.patches,
         "training": provenance.training,
+        **({"method": _describe_method(provenance)} if provenance.method in METHODS else {}),
         **({"banned": list(provenance.banned)} if provenance.banned else {}),
         **about_the_run,
         "model": {"kind": model.kind, **description},
@@ -70,6 +80,7 @@ def load(run: str | Path) -> Model:
     path = remote.local_copy(run, without="store")
     record = run_folder.read_record(path)
     with reading_saved(path / "run.json", run_folder.retrain()):
+        recall_method(record)
         family, arrays = FAMILIES[record["model"]["kind"]], run_folder.read_arrays(path, record)
         return family.from_saved(record["model"], arrays, _provenance(record, arrays))
 
@@ -86,3 +97,61 @@ def _provenance(record: Json, arrays: dict[str, Any]) -> Provenance:
         versions=record.get("versions", {}),
         path=CoefficientPath.from_arrays(arrays["path"]) if "path" in arrays else None,
     )
+
+
+def _describe_method(provenance: Provenance) -> Json:
+    """What the analyses ask of a method, for a process in which it is not registered."""
+    method = METHODS[provenance.method]
+    settings = method.settings.model_construct(**provenance.settings.get("train", {}))
+    return {
+        "needs": list(settings.needs),
+        "ban_refusal": settings.ban_refusal,
+        "has_concepts": method.has_concepts,
+        "multilabel": method.multilabel,
+        "learns_concept_labels": method.annotations is not None,
+        "controls": list(method.controls),
+    }
+
+
+class _RecalledSettings(TrainSettings):
+    """Those of a method that is known only from a saved run. They are taken as they were saved."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+def recall_method(record: Json) -> None:
+    """If the run's method is not registered, register what the run says of it.
+
+    That serves for all but training, as the method's code is not saved.
+    """
+    name, facts = record["config"].get("method"), record.get("method", {})
+    if name is None or (
+        name in METHODS and not issubclass(METHODS[name].settings, _RecalledSettings)
+    ):
+        return
+
+    class Settings(_RecalledSettings):
+        @property
+        def needs(self) -> tuple[str, ...]:
+            return tuple(facts.get("needs", ()))
+
+        @property
+        def ban_refusal(self) -> str | None:
+            return facts.get("ban_refusal")
+
+    def refuse(*_: object) -> NoReturn:
+        raise CbmError(f"To train {name}, call cbm_jax.register_method in this process first.")
+
+    def leave_out(control: str, _: object) -> None:
+        warn(f"{control!r} is left out, as the method {name} is not registered in this process.")
+
+    labels = attrgetter("true_labels" if "truth" in facts.get("needs", ()) else "annotations")
+    method = Method(
+        settings=Settings,
+        fit=refuse,
+        has_concepts=facts.get("has_concepts", True),
+        multilabel=facts.get("multilabel", False),
+        annotations=labels if facts.get("learns_concept_labels") else None,
+        controls={control: partial(leave_out, control) for control in facts.get("controls", ())},
+    )
+    register_method(name, method)

@@ -11,9 +11,10 @@ from cbm_jax.data.data import ConceptData
 from cbm_jax.data.names import match_classes
 from cbm_jax.data.origin import Json
 from cbm_jax.data.splits import SPLITS
-from cbm_jax.errors import CbmError, warn
-from cbm_jax.io import checksums
+from cbm_jax.errors import CbmError, keeping_warnings, warn, warnings_from_now
+from cbm_jax.io.checksums import read_checked_json
 from cbm_jax.io.files import write_json
+from cbm_jax.io.outputs import Output
 from cbm_jax.io.store.dataset import Sources
 from cbm_jax.io.store.entry import Entry, changed_preprocessing
 from cbm_jax.io.store.loading import all_rows, readable_rows
@@ -22,12 +23,14 @@ from cbm_jax.runs import run_folder
 from cbm_jax.runs.reopening import Run
 
 
+@keeping_warnings()
 def shifted_test(run: Run, path: Path, every_split: bool) -> Json:
     """Test the run on the store at `path`.
 
     Adds the result to the run's `shifted.json`. The run's own store is not needed.
     """
     store, kind = Store(path), run.model.provenance.origin.field
+    output, warnings = Output(run.path, [run_folder.SHIFTED]), warnings_from_now()
     pooling = run.record["backbone"].get("tokens", {})
     features = _made_alike(run, store, kind, pooling)
     grid = run.record["patches"]
@@ -43,12 +46,13 @@ def shifted_test(run: Run, path: Path, every_split: bool) -> Json:
     figures = evaluation.test_json() | evaluation.task_json()
     figures.pop("heads", None)
     result = {"store": store.path.resolve().as_posix(), "images": len(rows), **figures}
+    result |= {"warnings": warnings()} if warnings() else {}
     if devices.is_main_host():
-        file = run.path / run_folder.SHIFTED
-        earlier = checksums.read_checked_json(run.path, file.name) if file.exists() else []
-        others = [r for r in earlier if any(r[key] != result[key] for key in ("store", "images"))]
-        with checksums.recording(run.path, file.name):
-            write_json(file, [*others, result])
+        with output.replacing() as draft:
+            name = run_folder.SHIFTED
+            earlier = read_checked_json(run.path, name) if (run.path / name).exists() else []
+            others = [r for r in earlier if any(r[k] != result[k] for k in ("store", "images"))]
+            write_json(draft / name, [*others, result])
     return {"method": run.experiment.method, **result}
 
 

@@ -12,14 +12,21 @@ from cbm_jax.analyses.sweep import SweepResult, plan_sweep, summarise
 from cbm_jax.analyses.trials import ResultFolder, run_points
 from cbm_jax.data.data import ConceptData
 from cbm_jax.data.data_splits import Splits
+from cbm_jax.errors import keeping_warnings
 from cbm_jax.io import remote
 from cbm_jax.io.files import write_csv, write_json
+from cbm_jax.io.outputs import Output
 from cbm_jax.io.store.loading import splits_of
 from cbm_jax.methods.settings import dotted
 from cbm_jax.report.plots import plot_sweep, plot_sweep_sparsity
-from cbm_jax.runs.checkpoints import resumable
+from cbm_jax.runs.checkpoints import UNFINISHED, resumable
 from cbm_jax.runs.config import Config, config_of
 from cbm_jax.runs.fill import claim_out, sources_for
+from cbm_jax.runs.reruns import digests_of
+from cbm_jax.runs.run_folder import is_run
+
+_FILES = (UNFINISHED, "trials/", "trials.csv", "summary.csv", "sweep.png", "best.json")
+_SPARSITY_PLOT = "sparsity.png"
 
 
 @remote.uploading()
@@ -57,6 +64,7 @@ def sweep(
     return sweep_config(config_of(None, asked), splits)
 
 
+@keeping_warnings()
 def sweep_config(config: Config, splits: Splits | None = None) -> SweepResult:
     """Run the sweep that a config describes.
 
@@ -64,13 +72,16 @@ def sweep_config(config: Config, splits: Splits | None = None) -> SweepResult:
     """
     out, folder = config.out and config.required("out"), None
     points = plan_sweep(config, config.sweep.grid, config.sweep.folds)
+    if out:
+        Output(out, (*_FILES, _SPARSITY_PLOT))
     with claim_out(config), ExitStack() as stack:
         if splits is None:
             needs = {role for point in points for role in point.experiment.train.needs}
             splits = splits_of(sources := sources_for(config, needs))
             if out:
                 checkpoints = stack.enter_context(resumable(out))
-                folder = ResultFolder(out / "trials", sources.identity(), checkpoints)
+                identity = sources.identity() | {"digests": digests_of(sources)}
+                folder = ResultFolder(out / "trials", identity, checkpoints)
         result = summarise(points, run_points(points, splits, config.sweep.vmap, folder))
         if out and devices.is_main_host():
             _write(result, out)
@@ -78,12 +89,15 @@ def sweep_config(config: Config, splits: Splits | None = None) -> SweepResult:
 
 
 def _write(result: SweepResult, out: Path) -> None:
-    write_csv(out / "trials.csv", result.trials)
-    write_csv(out / "summary.csv", result.summary)
-    write_json(out / "best.json", result.best)
-    plot_sweep(result, out / "sweep.png")
-    if not result.scored_nec:
-        plot_sweep_sparsity(result, out / "sparsity.png")
+    # A run in the same folder may have a plot of that name, which is not this sweep's to remove.
+    names = _FILES if result.scored_nec and is_run(out) else (_SPARSITY_PLOT, *_FILES)
+    with Output(out, names).replacing() as draft:
+        write_csv(draft / "trials.csv", result.trials)
+        write_csv(draft / "summary.csv", result.summary)
+        write_json(draft / "best.json", result.best)
+        plot_sweep(result, draft / "sweep.png")
+        if not result.scored_nec:
+            plot_sweep_sparsity(result, draft / _SPARSITY_PLOT)
 
 
 def _plain(values: Any) -> Any:

@@ -16,15 +16,14 @@ from cbm_jax.analyses.random_cbl_results import ErrorStudy, ImitatedProbe, Theor
 from cbm_jax.errors import CbmError, argument, some
 from cbm_jax.io.arrays import read_array
 from cbm_jax.io.files import write_json
+from cbm_jax.io.outputs import Output
 from cbm_jax.io.store.dataset import Wanted, find_sources
 from cbm_jax.io.store.importing import import_arrays
 from cbm_jax.io.store.loading import splits_of
 from cbm_jax.io.store.store import Store
 from cbm_jax.methods.base import Trial
 from cbm_jax.report.theory import plot_accuracy, plot_error
-from cbm_jax.runs.claims import require_writable
 from cbm_jax.runs.config import Config
-from cbm_jax.runs.run_folder import another_folder, require_folder
 from cbm_jax.theory import feature_covariance, isotropic, power_law, spiked
 from cbm_jax.theory.eigenbasis import Eigenbasis
 from cbm_jax.theory.inputs import concept_counts, error_share, whole_number
@@ -35,6 +34,7 @@ SPECTRA: dict[str, Callable[..., np.ndarray]] = {
     "spiked": spiked,
 }
 RESULTS, ERROR_PLOT, ACCURACY_PLOT = "theory.json", "error.png", "accuracy.png"
+FILES = (ERROR_PLOT, ACCURACY_PLOT, RESULTS)
 
 
 @dataclass(frozen=True)
@@ -111,22 +111,13 @@ def study_arrays(
         return study_store(store, source, study, config)
 
 
-def require_free(out: Path, overwrite: bool) -> None:
-    require_folder(out)
-    if (out / RESULTS).exists() and not overwrite:
-        raise CbmError(f"{out / RESULTS} exists. {another_folder()}")
-    require_writable(out)
-
-
-def write_results(result: TheoryResult, out: Path) -> None:
-    if not devices.is_main_host():
-        return
-    plot_error(result, out / ERROR_PLOT)
-    if result.widths:
-        plot_accuracy(result, out / ACCURACY_PLOT)
-    elif (out / RESULTS).exists():  # the earlier study's plot would pass for this one's
-        (out / ACCURACY_PLOT).unlink(missing_ok=True)
-    write_json(out / RESULTS, result.to_json())
+def write_results(result: TheoryResult, output: Output) -> None:
+    if devices.is_main_host():
+        with output.replacing() as draft:
+            plot_error(result, draft / ERROR_PLOT)
+            if result.widths:
+                plot_accuracy(result, draft / ACCURACY_PLOT)
+            write_json(draft / RESULTS, result.to_json())
 
 
 @contextmanager

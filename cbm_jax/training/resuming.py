@@ -45,7 +45,7 @@ class Resumer:
         initial, structure = jax.tree.flatten((start.state, start.best))
         leaves = [self.saved[f"leaf{i}"] for i in range(len(initial))]
         state, best = devices.replicate(jax.tree.unflatten(structure, leaves))
-        return Position(state, best, tuple(self.saved["history"]))
+        return Position(state, best, tuple(self.saved.get("history", ())))
 
     def offer(self, position: Position, finished: bool = False) -> None:
         if self._checkpoints:
@@ -55,4 +55,5 @@ class Resumer:
 def _as_arrays(position: Position) -> Arrays:
     state, best, history = jax.device_get(position)
     leaves = {f"leaf{i}": leaf for i, leaf in enumerate(jax.tree.leaves((state, best)))}
-    return leaves | {"history": np.array(history, np.float32)}
+    # Orbax refuses an empty array.
+    return leaves | ({"history": np.array(history, np.float32)} if history else {})

@@ -106,7 +106,24 @@ def test_every_file_of_a_run_and_an_export(cbm, fresh, tmp_path):
     for folder, files in ((fresh, fresh.glob("*.[chp][stn]*")), (export, files_in(export))):
         for file in flips(sorted(files)):
             damaged = "".join(cbm_jax.verify(folder).damaged)
-            assert file.name in damaged or file.name == "checksums.json"
+            assert file.name in damaged
+
+
+def test_verify_sees_bytes_that_no_reader_looks_at(fresh, released, tmp_path):
+    def is_reported(folder, name, at):
+        sound = (file := folder / name).read_bytes()
+        file.write_bytes(sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :])
+        damaged = "".join(cbm_jax.verify(folder).damaged)
+        file.write_bytes(sound)
+        return file.name in damaged
+
+    run = shutil.copytree(fresh, tmp_path / "fresh")
+    writer = (run / "store/rows.parquet").read_bytes().index(b"parquet-cpp")
+    assert is_reported(run, "store/rows.parquet", 0)
+    assert is_reported(run, "store/rows.parquet", writer)
+    assert is_reported(released, "store/rows.parquet", 0)
+    for key in (b"checksum", b"files", b"metrics"):
+        assert is_reported(run, "checksums.json", (run / "checksums.json").read_bytes().index(key))
 
 
 def test_a_damaged_run_or_store_is_not_evaluated(cbm, fresh, tmp_path):

@@ -1,11 +1,10 @@
-"""Drafts that a kill left behind are removed, and those still being written are not."""
+"""Drafts that a kill left behind are removed, and nothing else is."""
 
 import os
 
 from helpers import start_python
 
-from cbm_jax.io.drafts import draft_beside, remove_abandoned_drafts
-from cbm_jax.io.files import write_text
+from cbm_jax.io.files import draft_beside, remove_drafts_of, write_text
 
 KILLED_WHILE_WRITING = """
 import os, pathlib, sys
@@ -16,17 +15,17 @@ with staged(pathlib.Path(sys.argv[1])) as draft:
 """
 
 
-def test_the_next_write_removes_a_dead_writers_draft_and_no_other(tmp_path):
+def test_a_draft_goes_when_it_is_a_day_old_or_its_target_is_locked(tmp_path):
     start_python("-c", KILLED_WHILE_WRITING, tmp_path / "entry").communicate()
-    (dead,) = tmp_path.iterdir()
-    live, elsewhere = draft_beside(tmp_path / "a"), tmp_path / ".draft-00000000.1-0-b"
-    old = tmp_path / ".draft-0123abcd-c"
-    for draft in (live, elsewhere, old):
-        draft.touch()
-    os.utime(old, (0, 0))
+    (killed,) = tmp_path.iterdir()
+    live, old = draft_beside(tmp_path / "other-entry"), draft_beside(tmp_path / "a")
+    users = {tmp_path / ".draft-letter.txt", tmp_path / ".draft-20240101-entry"}
+    live.touch()
+    for file in (old, *users):
+        file.touch()
+        os.utime(file, (0, 0))
 
-    write_text(tmp_path / "new", "")
-    assert dead.name.startswith(".draft-")
-    assert set(tmp_path.iterdir()) == {live, elsewhere, tmp_path / "new"}
-    remove_abandoned_drafts(tmp_path, claimed=True)
-    assert set(tmp_path.iterdir()) == {live, tmp_path / "new"}
+    write_text(new := tmp_path / "new", "")
+    assert set(tmp_path.iterdir()) == {killed, live, new, *users}
+    remove_drafts_of(tmp_path / "entry")
+    assert set(tmp_path.iterdir()) == {live, new, *users}

@@ -1,6 +1,9 @@
 """Copies of URLs, on fsspec's memory file system. Each cache folder stands for one machine."""
 
+import itertools
+import os
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 import fsspec
@@ -73,6 +76,69 @@ def test_a_failed_upload_loses_nothing(monkeypatch, bucket):
     with remote.uploading():
         remote.local_copy(URL)
     assert bucket.cat_file(f"{URL}/run.json") == b"work"
+
+
+@pytest.fixture
+def outage(monkeypatch):
+    """Within it uploads fail. As on S3, a listing says other things of a file than `info` does."""
+
+    def refuse(*_):
+        raise ConnectionError("no route")
+
+    @contextmanager
+    def failing():
+        with monkeypatch.context() as patch:
+            for verb in ("put_file", "rm_file"):
+                patch.setattr(MemoryFileSystem, verb, refuse)
+            with pytest.raises(CbmError, match="no route"), remote.uploading():
+                yield remote.local_copy(URL)
+
+    def info(files, path, original=MemoryFileSystem.info, **options):
+        return original(files, path, **options) | {"RequestId": next(requests)}
+
+    requests = itertools.count()
+    monkeypatch.setattr(MemoryFileSystem, "info", info)
+    with remote.uploading():
+        for name in ("run.json", "metrics.json", "large"):
+            write_text(remote.local_copy(URL) / name, "old")
+    return failing
+
+
+def in_bucket(bucket):
+    return {Path(name).name: bucket.cat_file(name).decode() for name in bucket.find(URL)}
+
+
+def test_newer_work_survives_a_failed_upload_and_the_rest_stays(bucket, outage, transfers):
+    with outage() as folder:
+        write_text(folder / "run.json", "new")
+        (folder / "metrics.json").unlink()
+    os.utime(folder / "large", (0, 0))
+    with remote.uploading():
+        assert contents(remote.local_copy(URL)) == {"run.json": "new", "large": "old"}
+    assert in_bucket(bucket) == {"run.json": "new", "large": "old"}
+    assert transfers == ["run.json"]
+
+
+def test_a_file_that_changed_on_both_sides_is_kept_on_both(bucket, outage):
+    with outage() as folder:
+        write_text(folder / "run.json", "ours")
+    bucket.pipe_file(f"{URL}/run.json", b"old")  # a new date, and the same content
+    assert contents(remote.local_copy(URL))["run.json"] == "ours"
+    bucket.pipe_file(f"{URL}/run.json", b"theirs")
+    with pytest.raises(CbmError, match=r"run\.json has changed both"), remote.uploading():
+        remote.local_copy(URL)
+    assert (contents(folder)["run.json"], in_bucket(bucket)["run.json"]) == ("ours", "theirs")
+
+
+def test_a_file_that_appears_in_the_bucket_during_the_work_is_not_replaced(bucket):
+    def work():
+        folder = remote.local_copy(URL)
+        bucket.pipe_file(f"{URL}/report.html", b"the user's")
+        write_text(folder / "report.html", "ours")
+
+    with pytest.raises(CbmError, match="changed both"), remote.uploading():
+        work()
+    assert in_bucket(bucket) == {"report.html": "the user's"}
 
 
 def test_clearing_the_cache_during_a_command_deletes_nothing_in_the_bucket(bucket):

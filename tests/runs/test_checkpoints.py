@@ -9,9 +9,9 @@ import pytest
 from filelock import FileLock
 
 from cbm_jax import CbmError, CbmWarning
-from cbm_jax.runs import checkpoints, termination
+from cbm_jax.runs import checkpoints
 from cbm_jax.runs.checkpoints import UNFINISHED, resumable
-from cbm_jax.runs.claims import claimed
+from cbm_jax.runs.claims import Terminated, claimed
 
 NAME = "training-0123456789abcdef"
 
@@ -21,7 +21,7 @@ class Killed(Exception):
 
 
 def progress_at(step):
-    return lambda: {"step": np.int32(step), "weights": np.full(999, step / 7), "none": np.zeros(0)}
+    return lambda: {"step": np.int32(step), "weights": np.full(999, step / 7)}
 
 
 def saved_step(out):
@@ -52,7 +52,7 @@ def test_sigterm_saves_first_and_finished_work_leaves_nothing(tmp_path):
             os.kill(os.getpid(), signal.SIGTERM)
             kept.offer(NAME, progress_at(4))
 
-    with pytest.raises(termination.Terminated, match="143"):
+    with pytest.raises(Terminated, match="143"):
         work()
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     with claimed(tmp_path), resumable(tmp_path) as kept:

@@ -1,13 +1,15 @@
 """A first run on little data looks like the success that it is, and says what it is doing."""
 
+import io
 import json
 import re
 import shlex
 import threading
+from types import SimpleNamespace
 
-import jax
 import pytest
 from helpers import planted_arrays
+from rich.console import Console
 
 from cbm_jax import progress
 from cbm_jax.io.store.importing import import_arrays
@@ -65,23 +67,33 @@ def test_the_interval_is_wilsons():
     assert interval(p, n) == pytest.approx(ends)
 
 
-def test_a_silent_stage_is_reported_and_so_is_compiling(monkeypatch):
-    lines, heard = [], threading.Event()
-
-    def wait_for_a_line(x=0.0):
-        heard.clear()
-        assert heard.wait(60)
-        heard.clear()  # that one may have been composed before the wait began
-        assert heard.wait(60)
-        return x
-
-    monkeypatch.setattr(progress, "SECONDS_OF_SILENCE", 0.02)
-    monkeypatch.setattr(progress._heartbeat, "_write", lambda t: (lines.append(t), heard.set()))
+def test_a_log_gets_a_line_for_a_stage_and_one_for_each_half_minute(monkeypatch, capsys):
+    seconds = 0
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: seconds))
     before = {*threading.enumerate()}
+    with progress.keep_talking():
+        progress.stage("Pondering")
+        progress.stage("Tidying", announce=False)
+        assert {*threading.enumerate()} <= before  # so nothing can speak unasked
+        for total in (2, 7):
+            with progress.track("Embedding", total, announce=False) as advance:
+                for _ in range(total):
+                    seconds += 10
+                    advance(1)
+    lines = ["Pondering", "Embedding: 3/7, 0:00:40 left", "Embedding: 6/7, 0:00:10 left"]
+    assert capsys.readouterr().err.splitlines() == lines
+
+
+def test_a_terminal_shows_the_stage_and_leaves_standard_output_alone(monkeypatch, capsys):
+    screen = io.StringIO()
+    terminal = Console(file=screen, force_terminal=True, _environ={"TERM": "xterm"})
+    monkeypatch.setattr(progress, "console", terminal)
     with progress.keep_talking(), progress.keep_talking():
         progress.stage("Pondering", announce=False)
-        jax.jit(wait_for_a_line)(1.0)
-        assert any(line.startswith("Pondering: compiling (") for line in lines)
-        wait_for_a_line()
-        assert lines[-1].startswith("Pondering: still going (")
-    assert {*threading.enumerate()} <= before
+        print("a result")
+        with progress.track("Counting", 3) as advance:
+            advance(3)
+        progress.stage("Tidying", announce=False)
+    assert re.search("Pondering.*Counting.*3/3.*Tidying", screen.getvalue(), re.DOTALL)
+    assert screen.getvalue().endswith("\x1b[2K")  # the spinner's line is erased
+    assert capsys.readouterr().out == "a result\n"

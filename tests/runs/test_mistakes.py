@@ -29,19 +29,12 @@ QUICK = {"head.nec": [2], "train.epochs": 2}
         ("run --store a --store=b", "--store is given 2 times"),
         ("run --concepts a --concepts b", "--concepts is given 2 times"),
         ("import --store s --features a --features b", "--features is given 2 times"),
+        ("train --seed 1 --seed 2", "--seed is given 2 times"),
+        ("train --set train.epochs=9 --set train.epochs=1", "--set gives train.epochs twice"),
     ],
 )
-def test_data_is_never_dropped_for_a_later_option(cbm, args, message):
+def test_nothing_is_dropped_for_a_later_option(cbm, args, message):
     assert f"Error: {message}" in cbm(*args.split(), status=2).err
-
-
-def test_a_repeated_setting_gets_a_warning_and_its_last_value(cbm, planted_store, tmp_path):
-    twice = "--seed", 1, "--seed", 2, "--set", "train.epochs=9", "--set", "train.epochs=1"
-    warned = cbm("train", "--store", planted_store, "--out", tmp_path, "--nec", 2, *twice).err
-    assert "Warning: --seed is given 2 times" in warned
-    assert "Warning: --set gives train.epochs twice" in warned
-    settings = cbm_jax.load(tmp_path).provenance.settings
-    assert (settings["seed"], settings["train"]["epochs"]) == (2, 1)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,11 +18,11 @@ from filelock import FileLock
 
 from cbm_jax import progress
 from cbm_jax.data.origin import Json
-from cbm_jax.errors import CbmError, some
+from cbm_jax.errors import CbmError, some, warnings_from_now
 from cbm_jax.io import checksums
 from cbm_jax.io.arrays import load_npy
 from cbm_jax.io.checksums import remake
-from cbm_jax.io.files import read_json, reading_saved, staged, write_json
+from cbm_jax.io.files import read_json, reading_saved, remove_drafts_of, staged, write_json
 
 Parts = Mapping[str, np.ndarray | pa.Table]
 Compute = Callable[[range, progress.Advance], Parts]
@@ -30,6 +30,7 @@ Shard = tuple[int, int]
 
 PARQUET = {"compression": "zstd", "write_page_checksum": True}
 
+_WARNINGS = "warnings.json"
 _CHUNK_UNIT = 64
 _MOST_CHUNKS = 200
 
@@ -57,6 +58,18 @@ class Entry:
     def origin(self) -> Json:
         """The model that made the entry: its revision, its weights' digest, its preprocessing."""
         return self._description["origin"]
+
+    @property
+    def warnings(self) -> list[str]:
+        """Those that were given while it was made."""
+        return self._description.get("warnings", [])
+
+    @cached_property
+    def digest(self) -> str:
+        """Identifies its arrays and tables. Its name stands only for what was asked for."""
+        files = checksums.recorded(self.path) or checksums.checksums_under(self.path)
+        content = {name: files[name] for name in files if name.endswith((".npy", ".parquet"))}
+        return checksums.signed(content)[checksums.SIGNATURE]
 
     def summary(self) -> str:
         """The recipe in a line."""
@@ -97,7 +110,7 @@ class PlannedEntry:
     """
 
     def __init__(self, store: Path, kind: str, recipe: Json, facts: Json | None = None) -> None:
-        self._facts = facts or {}
+        self._facts, self._warnings = facts or {}, warnings_from_now()
         digest = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()
         self.kind = kind
         self.recipe = recipe
@@ -117,7 +130,7 @@ class PlannedEntry:
             if not self.finished():
                 with staged(self.path) as draft:
                     _write_parts(draft, parts)
-                    self._describe(draft, origin)
+                    self._describe(draft, origin, self._warnings())
         return Entry(self.path)
 
     def origin(self) -> Json:
@@ -161,8 +174,7 @@ class PlannedEntry:
     def _lock(self) -> Iterator[None]:
         """Held to begin and to finish an entry. Chunks need none, as each appears by a rename."""
         with FileLock(self.path.with_name(f".{self.path.name}.lock")):
-            for abandoned in self.path.parent.glob(f".draft-*-{self.path.name}"):
-                shutil.rmtree(abandoned)
+            remove_drafts_of(self.path)
             yield
 
     def _plan_chunks(self, origin: Json, size: int, least: int) -> list[tuple[Path, range]]:
@@ -185,6 +197,8 @@ class PlannedEntry:
         try:
             with staged(path) as draft:
                 _write_parts(draft, parts)
+                if given := self._warnings():  # another process may be the one to join the chunks
+                    write_json(draft / _WARNINGS, given)
                 checksums.seal(draft)
         except OSError:
             if not (path.is_dir() or self.finished()):  # else another process was quicker
@@ -196,10 +210,13 @@ class PlannedEntry:
             for suffix, join in (("npy", _join_arrays), ("parquet", _join_tables)):
                 for part in chunks[0].glob(f"*.{suffix}"):
                     join([Entry(chunk) for chunk in chunks], draft / part.name)
-            self._describe(draft, origin)
+            files = (chunk / _WARNINGS for chunk in chunks if (chunk / _WARNINGS).exists())
+            self._describe(draft, origin, {text for file in files for text in read_json(file)})
 
-    def _describe(self, draft: Path, origin: Json) -> None:
-        write_json(draft / "entry.json", {"recipe": self.recipe, "origin": origin | self._facts})
+    def _describe(self, draft: Path, origin: Json, warnings: Collection[str]) -> None:
+        description: Json = {"recipe": self.recipe, "origin": origin | self._facts}
+        description |= {"warnings": sorted(warnings)} if warnings else {}
+        write_json(draft / "entry.json", description)
         checksums.seal(draft)
 
 

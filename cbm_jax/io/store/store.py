@@ -14,17 +14,16 @@ import pyarrow.parquet as pq
 
 from cbm_jax.data.origin import Json
 from cbm_jax.data.splits import SPLITS
-from cbm_jax.errors import CbmError, warn
+from cbm_jax.errors import CbmError, kept_warnings, warn
+from cbm_jax.io import checksums
 from cbm_jax.io.checksums import check_signed, signed
 from cbm_jax.io.files import read_json, read_versioned, reading_saved, staged, write_json
 from cbm_jax.io.store.entry import PARQUET, Entry, PlannedEntry, unfinished_recipes
 
-FORMAT_VERSION = 1
-# A release that knows only format 1 would ignore these columns, and so train on something else.
-_LATER_COLUMNS = {"group", "targets", "bits"}
-_LATER_VERSION = 2
+FORMAT_VERSION = 2
 GENERATIONS = "generations"
 LATEST = "latest.json"
+ROWS = "rows.parquet"
 _ANEW = "make a new store"
 
 
@@ -42,14 +41,14 @@ class Store:
         self.path = Path(path)
         self.folder = folder or _latest(self.path)
         self.on_plan: Callable[[PlannedEntry], None] | None = None  # may raise, before any work
-        manifest = read_versioned(self.folder / "manifest.json", "store", _LATER_VERSION, _ANEW)
+        manifest = read_versioned(self.folder / "manifest.json", "store", FORMAT_VERSION, _ANEW)
         with reading_saved(self.folder / "manifest.json", _ANEW):
             self.classes: list[Any] = manifest["classes"]
             self.sizes: dict[str, int] = {name: manifest["splits"][name] for name in SPLITS}
             self.images: str | None = manifest["images"]
-            self.predates_checksums = "digest" not in manifest or "digest_added" in manifest
+            self.warnings: list[str] = manifest.get("warnings", [])  # of reading the rows
             count = sum(self.sizes.values())
-        with reading_saved(file := self.folder / "rows.parquet", _ANEW):
+        with reading_saved(file := self.folder / ROWS, _ANEW):
             self.rows: pa.Table = pq.read_table(file, page_checksum_verification=True)
             self.labels: np.ndarray = self.rows["label"].to_numpy()
             if len(self) != count or self.labels.max(initial=-1) >= len(self.classes):
@@ -120,8 +119,10 @@ class Store:
             manifest = self.folder / "manifest.json"
             write_json(manifest, read_json(manifest) | {"images": location})
         if writable and not rows.equals(self.rows):
-            with staged(self.folder / "rows.parquet") as draft:
-                pq.write_table(rows, draft, **PARQUET)
+            with checksums.lock(self.folder):
+                others = {k: v for k, v in checksums.recorded(self.folder).items() if k != ROWS}
+                checksums.write_list(self.folder, others)  # so a kill leaves it unchecked
+                _write_table(self.folder, rows, others)
         self.images = location
 
     def __len__(self) -> int:
@@ -207,16 +208,24 @@ def _write_rows(
 ) -> None:
     manifest = {
         "format": "cbm-jax store",
-        "version": _LATER_VERSION if _LATER_COLUMNS & set(rows.column_names) else FORMAT_VERSION,
+        "version": FORMAT_VERSION,
         "classes": list(classes),
         "splits": {name: sizes.get(name, 0) for name in SPLITS},
         "images": str(images.resolve()) if isinstance(images, Path) else images,
         "digest": digest_of_rows(classes, sizes, rows),
+        **({"warnings": given} if (given := kept_warnings()) else {}),
     }
     try:
         with staged(folder) as draft:
             write_json(draft / "manifest.json", manifest)
-            pq.write_table(rows, draft / "rows.parquet", **PARQUET)
+            _write_table(draft, rows, {})
     except OSError:
         if not Store.exists(folder):  # else another process was quicker
             raise
+
+
+def _write_table(folder: Path, rows: pa.Table, listed: Mapping[str, str]) -> None:
+    """Write the rows, and add the checksum of their file to those that are `listed`."""
+    with staged(folder / ROWS) as draft:
+        pq.write_table(rows, draft, **PARQUET)
+    checksums.write_list(folder, {**listed, ROWS: checksums.checksum(folder / ROWS)})

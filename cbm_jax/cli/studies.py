@@ -1,4 +1,4 @@
-"""`cbm theory`."""
+"""The commands that study settings and data, and make no run: `path`, `sweep` and `theory`."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,111 @@ import typer
 from cbm_jax.cli import options as o
 from cbm_jax.errors import CbmError
 
-Data = Annotated[
+Activations = Annotated[
+    Path,
+    typer.Argument(
+        metavar="DATA",
+        help="X_train and y_train, in one file or a folder of them. It may also hold X_test and "
+        "y_test, concepts (their names), groups (such as each row's patient) and penalty_factor.",
+    ),
+]
+PathOut = Annotated[
+    Path, typer.Option(help="The folder for metrics.json, heads.npz, cv.png and path.png.")
+]
+Ratios = Annotated[
+    str,
+    typer.Option(metavar="A,A,…", help="The L1 term's share of the penalty; several to choose."),
+]
+Lambdas = Annotated[
+    str | None, typer.Option(metavar="L,L,…", help="[default: 50, from λ_max to λ_max / 500]")
+]
+Multilabel = Annotated[
+    bool, typer.Option("--multilabel", help="y_train is rows × labels; NaN or −1 is unknown.")
+]
+Grouped = Annotated[bool, typer.Option("--grouped", help="All classes share a few concepts.")]
+Nonnegative = Annotated[bool, typer.Option("--nonnegative", help="No weight below zero.")]
+Resamples = Annotated[
+    int | None,
+    typer.Option(
+        "--stability",
+        metavar="N",
+        min=2,
+        help="Write stability.csv: how often each concept is chosen in N random halves.",
+    ),
+]
+Label = Annotated[str | None, typer.Option("--class", help="Draw this class's path alone.")]
+
+
+def path(
+    data: Activations,
+    out: PathOut,
+    folds: Annotated[int, typer.Option(help="How many, with equal shares of each class.")] = 5,
+    l1_ratio: Ratios = "0.99",
+    lambdas: Lambdas = None,
+    measure: Annotated[str, typer.Option(help="log_loss or error.")] = "log_loss",
+    tol: Annotated[float, typer.Option(help="The bound on each solution's kkt.")] = 1e-2,
+    multilabel: Multilabel = False,
+    grouped: Grouped = False,
+    nonnegative: Nonnegative = False,
+    resamples: Resamples = None,
+    label: Label = None,
+    seed: Annotated[int, typer.Option(min=0, help="Decides the folds and the halves.")] = 0,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Choose the penalty's strength by cross-validation, on any concept activations."""
+    from cbm_jax.report.paths import cv_table
+    from cbm_jax.runs.arrays import path_of_file
+
+    given = None if lambdas is None else o.parse_values(lambdas)
+    metrics = path_of_file(
+        data,
+        out,
+        l1_ratio=o.parse_values(l1_ratio),
+        label=label,
+        resamples=resamples,
+        overwrite=overwrite,
+        cross_validation={"lambdas": given, "folds": folds, "measure": measure, "seed": seed},
+        tol=tol,
+        multilabel=multilabel,
+        grouped=grouped,
+        nonnegative=nonnegative,
+    )
+    o.show(cv_table(metrics))
+    o.show(f"The results are in {out}")
+
+
+Grid = Annotated[
+    list[str] | None,
+    typer.Option(metavar="KEY=V,V,…", help="An axis, as in train.threshold=0.1,0.2. Repeatable."),
+]
+
+
+def sweep(
+    file: o.ConfigFile = None,
+    grid: Grid = None,
+    folds: Annotated[int | None, typer.Option(help="Validate on each of this many folds.")] = None,
+    store: o.Store = None,
+    out: o.Out = None,
+    images: o.Images = None,
+    concepts: o.Concepts = None,
+    preset: o.Preset = None,
+    nec: o.Nec = None,
+    changes: o.Changes = None,
+) -> None:
+    """Train over a grid of settings, and choose on validation."""
+    from cbm_jax.report.tables import sweep_table
+    from cbm_jax.runs.sweeps import sweep_config
+
+    axes = o.split_pairs(grid, "--grid")
+    asked = {f"sweep.grid.{key}": o.parse_values(values) for key, values in axes.items()}
+    data = {"images": images, "concepts": concepts, "out": out, "store": store, "preset": preset}
+    config = o.configure(file, changes, **data, **asked, **{"sweep.folds": folds}, nec=nec)
+    config.required("out")
+    o.show(sweep_table(sweep_config(config)))
+    o.show(f"The tables and the plot are in {config.out}")
+
+
+Features = Annotated[
     Path | None,
     typer.Argument(
         metavar="[DATA]",
@@ -23,7 +127,7 @@ def _text(metavar: str, help: str) -> Any:
 
 
 def theory(
-    data: Data = None,
+    data: Features = None,
     features: Annotated[str | None, _text("ARRAY", "X_train, as FILE.npy or FILE.npz:KEY.")] = None,
     labels: Annotated[str | None, _text("ARRAY", "y_train, for --features.")] = None,
     spectrum: Annotated[
@@ -74,6 +178,7 @@ def theory(
         raise CbmError(f"cbm theory takes only head settings and use.features, not {foreign[0]}.")
 
     from cbm_jax.io.arrays import read_array, read_bundle
+    from cbm_jax.io.outputs import Output
     from cbm_jax.io.store.importing import ARRAY_NAMES
     from cbm_jax.io.store.store import Store
     from cbm_jax.report.theory import theory_tables
@@ -81,8 +186,7 @@ def theory(
 
     study = studies.TheoryStudy.checked(_values(ks), _values(error), draws, seed, _values(widths))
     config = o.configure(None, changes, nec=nec)
-    if out:
-        studies.require_free(out, overwrite)
+    output = out and Output(out, studies.FILES, overwrite)
     if spectrum:
         name, _, arguments = spectrum.partition(":")
         variances = studies.named_spectrum(name, o.parse_values(arguments) if arguments else [])
@@ -99,8 +203,8 @@ def theory(
         result = studies.study_arrays(arrays, str(data), study, config)
 
     o.show(json.dumps(result.to_json(), indent=2) if as_json else theory_tables(result))
-    if out:
-        studies.write_results(result, out)
+    if output:
+        studies.write_results(result, output)
     if out and not as_json:
         o.show(f"The results are in {out}")
 
