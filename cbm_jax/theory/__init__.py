@@ -1,6 +1,6 @@
 """How well a layer of random concepts imitates a linear classifier, on arrays.
 
-`docs/theory.md` gives the formulas.
+`docs/audit.md` gives the formulas.
 """
 
 from cbm_jax.theory.covariances import feature_covariance, isotropic, power_law, spiked

@@ -117,7 +117,7 @@ def test_links_lead_to_files(page):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_every_setting_is_documented(method):
-    page = "".join((ROOT / "docs" / n).read_text("utf-8") for n in ("config.md", "tables.md"))
+    page = "".join((ROOT / "docs" / n).read_text("utf-8") for n in ("config.md", "inputs.md"))
     assert [
         key for key in dotted(Config(method=method).model_dump()) if f"`{key}`" not in page
     ] == []

@@ -1,1 +1,1 @@
-"""Will a job fit on an accelerator, and how long must it take? `docs/plan.md` has the model."""
+"""Will a job fit on an accelerator, and how long must it take? `docs/scale.md` has the model."""

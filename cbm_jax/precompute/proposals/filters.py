@@ -20,7 +20,7 @@ Embed = Callable[[Sequence[str]], np.ndarray]
 MPNET = "sentence-transformers/all-mpnet-base-v2"
 # The share that each encoder's cosine has in a similarity.
 BLENDS = {"paper": {MPNET: 0.25, PRESETS["paper"].vision_language: 0.75}}
-# To a class and to another concept. docs/proposals.md says where they come from.
+# To a class and to another concept. docs/inputs.md says where they come from.
 CUTOFFS = {
     "paper": (0.85, 0.9),
     MPNET: (0.8, 0.9),
