@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL = $(BIN)/python -m pip install --quiet --no-compile --editable ".$(EXTRAS)"
 # Test files run side by side, and the threads of OpenBLAS would spin against each other.
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 # Packages are compiled as they are first imported, which the tests' many subprocesses must keep.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs test test-slow test-all test-core lint
+.PHONY: demo docs test test-slow test-all test-core lint constraints
 
 demo: .venv/.core
 	$(BIN)/cbm demo
@@ -33,6 +34,13 @@ lint: .venv/.all
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Adds what pyproject.toml newly needs. With UPGRADE=--upgrade it renews every version.
+constraints: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip compile pyproject.toml --output-file constraints.txt $(UPGRADE) --quiet \
+	  --extra dev --extra docs --extra cub --extra tfds --universal --python-version 3.11 \
+	  --no-annotate --custom-compile-command "make constraints"
+
 # The TPU compiler, for the tests that use it. JAX would look for a TPU if it were on the path.
 .venv/libtpu: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ libtpu
@@ -44,6 +52,9 @@ $(BIN)/python:
 .venv/.dev: EXTRAS := [dev]
 .venv/.docs: EXTRAS := [docs]
 .venv/.all: EXTRAS := [dev,docs,precompute,cub,tfds]
-.venv/.core .venv/.dev .venv/.docs .venv/.all: pyproject.toml cbm_jax/solver/native/kernels.c | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".$(EXTRAS)"
+# The known versions may lack a build for this machine, or clash with a constraint of its own pip.
+.venv/.core .venv/.dev .venv/.docs .venv/.all: pyproject.toml constraints.txt cbm_jax/solver/native/kernels.c | $(BIN)/python
+	$(INSTALL) --constraint constraints.txt || { \
+	  echo "The versions in constraints.txt could not be installed, so pip now chooses its own." >&2; \
+	  $(INSTALL); }
 	@touch $@
