@@ -10,7 +10,7 @@ from mkdocs.structure.files import File
 
 ROOT = Path(__file__).resolve().parent.parent
 _PAGE_LINK = re.compile(r"\[([^]]+)\]\(docs/([\w-]+\.md)\)")
-_LINK_OUT_OF_DOCS = re.compile(r"\[([^]]+)\]\((?:\.\./|cbm_jax/)[^)]*\)")
+_LINK_OUT_OF_DOCS = re.compile(r"\[([^]]+)\]\((?:\.\./|cbm_jax/|CHANGELOG)[^)]*\)")
 
 
 def _readme():

@@ -15,7 +15,7 @@ from cbm_jax.methods.settings import dotted
 from cbm_jax.precompute.specs import PRESETS
 from cbm_jax.runs.config import Config
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 BIRDS = ["cardinal", "jay", "magpie", "wren"]
 CONCEPTS = [
     *("red wings", "crest", "blue wings", "black collar", "long tail", "white belly"),
