@@ -25,6 +25,7 @@ STORED_DTYPES: dict[str, np.dtype] = {
 }
 _SUFFIXES = (".npy", ".safetensors", *torch_files.SUFFIXES)
 _ARRAY_OF_WORD = {"x": "X", "activations": "X", "y": "y", "labels": "y", "c": "C"}
+_ARRAY_OF_WORD |= {"group": "groups", "groups": "groups"}
 _MAP_IT = "Save each array as an .npy file, which is read in parts."
 
 

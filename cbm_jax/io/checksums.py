@@ -16,7 +16,7 @@ import xxhash
 from filelock import FileLock
 
 from cbm_jax.errors import CbmError
-from cbm_jax.io.files import MAKE_AGAIN, read_json, reading_saved, write_json
+from cbm_jax.io.files import MAKE_AGAIN, file_version, read_json, reading_saved, write_json
 
 CHECKSUMS = "checksums.json"
 SIGNATURE = "checksum"
@@ -39,10 +39,9 @@ def remake(folder: Path) -> str:
 
 def checksum(file: Path) -> str:
     """XXH3, as `xxhsum -H3` prints it. A large file is read once, unless it changes."""
-    stat = file.stat()
-    if stat.st_size < _REMEMBERED_FROM_BYTES:
+    if file.stat().st_size < _REMEMBERED_FROM_BYTES:
         return xxhash.xxh3_64_hexdigest(file.read_bytes())
-    return _checksum_of_large(file.resolve(), (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+    return _checksum_of_large(file.resolve(), file_version(file))
 
 
 @lru_cache(maxsize=1024)
@@ -116,3 +115,11 @@ def check_signed(path: Path, record: Mapping[str, Any], remedy: str = MAKE_AGAIN
     """Raise `DamagedError` if `record`, as read from `path`, is signed and has changed."""
     if SIGNATURE in record and signed(record)[SIGNATURE] != record[SIGNATURE]:
         raise DamagedError(path, remedy)
+
+
+def read_signed(path: Path, *keys: str, remedy: str = MAKE_AGAIN) -> dict[str, Any]:
+    """A JSON file that matches its signature, if it has one, and has these keys."""
+    record = read_json(path, remedy)
+    with reading_saved(path, remedy):
+        check_signed(path, record, remedy)
+        return record | {key: record[key] for key in keys}

@@ -98,10 +98,6 @@ class TableSettings(Settings):
         return self
 
     @property
-    def columns(self) -> Self:
-        return self
-
-    @property
     def about_images(self) -> list[str]:
         """The keys that are set, of those that only a table of images has a use for."""
         keys = ("folder", "label", "split", "split_values", "group", "labels", "separator")

@@ -8,7 +8,7 @@ from cbm_jax.data.groups import groups_by_name
 from cbm_jax.data.names import tidy
 from cbm_jax.errors import CbmError, some
 from cbm_jax.io.files import read_text
-from cbm_jax.io.images import ImageFolder
+from cbm_jax.io.images import ImageFolder, source_of_files
 from cbm_jax.io.listing import Found, arrange
 from cbm_jax.io.pictures import open_file, stored_frame
 from cbm_jax.io.truth import TrueLabels, TruePlaces
@@ -46,7 +46,7 @@ def read_cub(root: Path, class_names: list[str] | None = None) -> ImageFolder:
     ]
     if missing := [image.id for image in found if not (root / image.id).is_file()]:
         raise CbmError(f"{root} lacks {some(missing, 3)}, which images.txt lists. Unpack it again.")
-    listing = arrange(found, list(names.values()), class_names, root)
+    listing = arrange(found, list(names.values()), source_of_files(root, class_names, root))
     return ImageFolder(*listing, root=root, base=root)
 
 

@@ -58,6 +58,12 @@ def without_fences(text: str, path: Path) -> str:
     return "".join(p if i % 2 else "\n" * p.count("\n") for i, p in enumerate(pieces))
 
 
+def file_version(path: Path) -> tuple[int, int, int]:
+    """Changes whenever the file is written, even if its modification time is then set back."""
+    stat = path.stat()
+    return stat.st_mtime_ns, stat.st_ctime_ns, stat.st_size
+
+
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -18,12 +18,21 @@ from cbm_jax.data.splits import SPLIT_OF_NAME, SPLITS
 from cbm_jax.data.targets import is_one_hot
 from cbm_jax.errors import CbmError, argument, some, warn
 from cbm_jax.io.columns import Column, TableSettings, columns_of, named_column, resolve_flags
-from cbm_jax.io.images import IMAGE_SUFFIX, METADATA, ImageFolder, PathIndex, files_under
+from cbm_jax.io.images import (
+    IMAGE_SUFFIX,
+    METADATA,
+    ImageFolder,
+    PathIndex,
+    files_under,
+    source_of_files,
+)
 from cbm_jax.io.listing import (
     Found,
     Listing,
+    Source,
     arrange,
     arrange_targets,
+    divided_groups,
     sorted_classes,
     split_named_in,
     training_classes,
@@ -53,10 +62,10 @@ def read_image_tables(
     files: Sequence[Path], class_names: list[str] | None, settings: TableSettings
 ) -> ImageFolder:
     """The images that tables list, in their order. With several, a file's name gives its split."""
-    source = ", ".join(map(str, files))
     splits = _splits_of_files(files)
     tables = [_read_table(file, split, settings) for file, split in zip(files, splits, strict=True)]
     base, found = _from_one_folder(tables)
+    source = source_of_files(", ".join(map(str, files)), class_names, base)
     if not found:
         raise CbmError(f"{source} lists no images. Add a row for each.")
     if twice := [name for name, count in Counter(i.id for i in found).items() if count > 1]:
@@ -68,7 +77,7 @@ def read_image_tables(
     ]
     labels = list(map(Column.joined, zip(*(t.label_columns for t in tables), strict=True)))
     read_labels = _from_label_columns if settings.labels else _from_label_cells
-    listing, targets = read_labels(found, labels, settings, class_names, source)
+    listing, targets = read_labels(found, labels, settings, source)
     _check_for_leaks(found, others, settings, source)
     group_of = {image.id: image.group for image in found}
     groups = [group_of[name] for name in listing.ids] if settings.group else None
@@ -213,15 +222,14 @@ def _from_one_folder(tables: list[_Table]) -> tuple[Path, list[Found]]:
 
 
 def _check_for_leaks(
-    found: list[Found], others: list[Column], settings: TableSettings, source: str
+    found: list[Found], others: list[Column], settings: TableSettings, source: Source
 ) -> None:
     """Hold out no images at random while an unused column seems to give splits or patients."""
     splits = [image.split for image in found]
     patients = [c for c in others if settings.group is None and _seems_to_group(c, found)]
     if set(splits) != {"train"}:
         for column in patients:
-            pairs = {pair for pair in zip(column.texts, splits, strict=True) if pair[0]}
-            if len(pairs) > len(dict(pairs)):
+            if divided_groups(column.texts, splits):
                 warn(
                     f"{source} has one {column.name!r} in several splits. If that is a patient or "
                     "a specimen, the test accuracy is flattered."
@@ -259,11 +267,7 @@ def _seems_to_group(column: Column, found: list[Found]) -> bool:
 
 
 def _from_label_columns(
-    found: list[Found],
-    columns: list[Column],
-    settings: TableSettings,
-    class_names: list[str] | None,
-    source: str,
+    found: list[Found], columns: list[Column], settings: TableSettings, source: Source
 ) -> tuple[Listing, np.ndarray | None]:
     """A column for each label. If every row has exactly one, they are classes."""
     names = [tidy(column.name) for column in columns]
@@ -273,21 +277,17 @@ def _from_label_columns(
         progress.say(f"Every image has exactly one of {some(names)}, so these are its classes")
         pairs = zip(found, targets.argmax(axis=1), strict=True)
         found = [image._replace(label=names[at]) for image, at in pairs]
-        return arrange(found, names, class_names, source), None
+        return arrange(found, names, source), None
     if unknown := int((targets == MISSING).sum()):
         progress.say(
             f"{unknown:,} of {targets.size:,} labels are blank or uncertain, and count as missing. "
             "table.blank and table.uncertain say otherwise."
         )
-    return arrange_targets(found, names, targets, class_names, source)
+    return arrange_targets(found, names, targets, source)
 
 
 def _from_label_cells(
-    found: list[Found],
-    columns: list[Column],
-    settings: TableSettings,
-    class_names: list[str] | None,
-    source: str,
+    found: list[Found], columns: list[Column], settings: TableSettings, source: Source
 ) -> tuple[Listing, np.ndarray | None]:
     """A class in each cell; or several labels, as `A|B` or `["A", "B"]`, and no others."""
     spellings, separator = Spellings(label_key), settings.separator
@@ -307,15 +307,15 @@ def _from_label_cells(
         if separator is None:
             _refuse_joined_labels(names, source)
         found = [image._replace(label=each[0]) for image, each in zip(found, labels, strict=True)]
-        return arrange(found, training_classes(found), class_names, source), None
+        return arrange(found, training_classes(found), source), None
     position = {name: at for at, name in enumerate(names)}
     targets = np.zeros((len(found), len(names)), np.int8)
     for row, present in zip(targets, labels, strict=True):
         row[[position[name] for name in present]] = 1
-    return arrange_targets(found, names, targets, class_names, source)
+    return arrange_targets(found, names, targets, source)
 
 
-def _refuse_joined_labels(classes: list[str], source: str) -> None:
+def _refuse_joined_labels(classes: list[str], source: Source) -> None:
     """Refuse classes that look like several: `A|B`, or `A#B` where A and B are classes too."""
     keys = set(map(label_key, classes))
     for mark in sorted(set(re.findall(r"\W", "".join(classes))), reverse=True):

@@ -3,10 +3,11 @@
 import os
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,10 +18,11 @@ from cbm_jax.data.limits import MOST_NESTED_FOLDERS
 from cbm_jax.data.splits import SPLIT_OF_NAME, SPLITS
 from cbm_jax.errors import CbmError, some, warn
 from cbm_jax.io import sheets
-from cbm_jax.io.files import sha256
+from cbm_jax.io.files import file_version, sha256
 from cbm_jax.io.listing import (
     Found,
     Images,
+    Source,
     arrange,
     look_like_splits,
     split_named_in,
@@ -47,6 +49,26 @@ def file_digest(file: Path) -> str:
     return sha256(file)[:16]
 
 
+def source_of_files(name: object, class_names: list[str] | None, base: Path) -> Source:
+    """The `Source` of pictures whose ids are their paths from `base`."""
+    return Source(str(name), class_names, partial(_fingerprints, base))
+
+
+def _fingerprints(base: Path, ids: list[str]) -> list[Hashable]:
+    """A file is read whole only if another has its size, and the same bytes in its middle."""
+    keys: list[Hashable] = [None] * len(ids)
+    for read in (os.path.getsize, _middle_bytes, file_digest):
+        counts, pairs = Counter(keys), zip(keys, ids, strict=True)
+        keys = [(key, read(base / name)) if counts[key] > 1 else key for key, name in pairs]
+    return keys
+
+
+def _middle_bytes(path: Path) -> bytes:
+    with open_file(path) as file:
+        file.seek(path.stat().st_size // 2)
+        return file.read(64)
+
+
 @dataclass(frozen=True)
 class ImageFolder(Images):
     """Files, whose ids are their paths from `base`."""
@@ -67,9 +89,7 @@ class ImageFolder(Images):
             rows = known.select(["id", "modified", "digest"]).to_pydict()
             dated = zip(rows["id"], rows["modified"], strict=True)
             seen = dict(zip(dated, rows["digest"], strict=True))
-        # The modification time alone survives a move, and is the same for a whole unpacked archive.
-        stats = ((self.base / name).stat() for name in self.ids)
-        dates = [hash((stat.st_mtime_ns, stat.st_ctime_ns, stat.st_size)) for stat in stats]
+        dates = [hash(file_version(self.base / name)) for name in self.ids]
         files = list(zip(self.ids, dates, strict=True))
         unseen = [file for file in files if file not in seen]
         with ThreadPoolExecutor() as pool:
@@ -138,7 +158,8 @@ def scan_images(root: Path, class_names: list[str] | None = None) -> ImageFolder
     ):
         if names := [path.relative_to(root).as_posix() for path in paths]:
             warn(f"Ignored in {root}, as {what}: {some(names)}.")
-    return ImageFolder(*arrange(found, classes, class_names, root), root=root, base=root)
+    listing = arrange(found, classes, source_of_files(root, class_names, root))
+    return ImageFolder(*listing, root=root, base=root)
 
 
 def _beside(folders: list[Path], root: Path) -> list[Path]:
@@ -178,16 +199,12 @@ def _check_for_hidden_splits(folder: Path, classes: list[str]) -> None:
     if len(classes) > len(SPLITS):
         return
     inside = {path.name: folder_names(path) for path in _folders(folder) if path.name in classes}
-    if nested := [name for name, held in inside.items() if split_named_in(name) and len(held) > 1]:
+    is_named = any(split_named_in(name) and len(held) > 1 for name, held in inside.items())
+    if is_named or (len(kinds := set(inside.values())) == 1 and len(kinds.pop()) > 1):
         raise CbmError(
-            f"The classes of {folder} would be {some(classes)}, and {nested[0]!r} looks like a "
-            "split. Name the splits train, val and test. If they are classes, set class_names to "
-            "a file of their names."
-        )
-    if len(kinds := set(inside.values())) == 1 and len(held := kinds.pop()) > 1:
-        warn(
-            f"{some(classes)} are taken as the classes, though each holds the folders "
-            f"{some(sorted(held), 3)}. If they are splits, name them train, val and test."
+            f"The classes of {folder} would be {some(classes)}, which look like splits, as they "
+            f"hold the folders {some(sorted(max(inside.values(), key=len)), 3)}. Name the splits "
+            "train, val and test. If they are classes, set class_names to a file of their names."
         )
 
 

@@ -3,22 +3,22 @@
 import difflib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from decimal import Decimal
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from PIL import Image
+from scipy.sparse import coo_array, csgraph
 
 from cbm_jax.data.names import label_key, name_codes
 from cbm_jax.data.splits import SPLIT_OF_NAME, SPLITS, TEST_SHARE, holdout_by_name, rarest_label
 from cbm_jax.errors import CbmError, some, warn
 from cbm_jax.io.pictures import decode
-
-if TYPE_CHECKING:
-    import pyarrow as pa
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _SPLIT_OF_WORD = SPLIT_OF_NAME | {f"{word}set": split for word, split in SPLIT_OF_NAME.items()}
@@ -29,6 +29,17 @@ class Found(NamedTuple):
     label: str
     id: str
     group: str = ""  # such as its patient, if the images have groups
+
+
+class Source(NamedTuple):
+    """Where pictures were found."""
+
+    name: str  # for messages
+    class_names: list[str] | None  # the user's, in place of the source's own
+    fingerprints: Callable[[list[str]], Sequence[Hashable]]  # of ids; equal for identical files
+
+    def __str__(self) -> str:
+        return self.name
 
 
 class Listing(NamedTuple):
@@ -76,7 +87,7 @@ class Images(ABC):
         """What a store records, so that a row's id finds its picture again."""
 
     @abstractmethod
-    def contents(self, known: "pa.Table | None") -> dict[str, list[Any]]:
+    def contents(self, known: pa.Table | None) -> dict[str, list[Any]]:
         """Columns for the store: `digest`, and any that save computing it again.
 
         `known` are the rows that a store already has of the pictures at this location.
@@ -94,12 +105,10 @@ def look_like_splits(classes: Iterable[str]) -> bool:
     return "train" in splits and len(splits) > 1
 
 
-def arrange(
-    found: Sequence[Found], classes: list[str], class_names: list[str] | None, source: object
-) -> Listing:
+def arrange(found: Sequence[Found], classes: list[str], source: Source) -> Listing:
     """Order by split. Without a test split, that is `val`, or else a fifth of each class.
 
-    `classes` are in the source's own order, and `class_names` replace them.
+    `classes` are in the source's own order.
     """
     trained = {image.label for image in found if image.split == "train"}
     if empty := [name for name in classes if name not in trained]:
@@ -107,7 +116,7 @@ def arrange(
     classes = [name for name in classes if name in trained]
     if len(classes) < 2:
         raise CbmError(f"{source} has training images of {len(classes)} classes. Two are needed.")
-    if len(classes) < 2 * len(SPLITS) and look_like_splits(classes) and not class_names:
+    if len(classes) < 2 * len(SPLITS) and look_like_splits(classes) and not source.class_names:
         raise CbmError(
             f"The classes of {source} would be {some(classes)}, which look like splits. Put a "
             "folder for each class in each of them, or list the images in a table. If they are "
@@ -119,15 +128,11 @@ def arrange(
     for split in np.unique(splits):
         if absent := [classes[i] for i in np.setdiff1d(labels, labels[splits == split])]:
             warn(f"The {SPLITS[split]} split of {source} has no images of {some(absent)}.")
-    return _by_split(found, labels, splits, _renamed(classes, class_names, source))
+    return _by_split(found, labels, splits, _renamed(classes, source))
 
 
 def arrange_targets(
-    found: Sequence[Found],
-    names: list[str],
-    targets: np.ndarray,
-    class_names: list[str] | None,
-    source: object,
+    found: Sequence[Found], names: list[str], targets: np.ndarray, source: Source
 ) -> tuple[Listing, np.ndarray]:
     """Like `arrange`, for several labels an image. The `targets` come back in the new order."""
     strata = rarest_label(targets == 1)
@@ -139,32 +144,53 @@ def arrange_targets(
     ):
         if odd := [names[at] for at in np.flatnonzero(~(trained == value).any(axis=0))]:
             raise CbmError(f"No training image of {source} {what} {some(odd)}. {fix}.")
-    listing = _by_split(found, strata, splits, _renamed(names, class_names, source))
+    listing = _by_split(found, strata, splits, _renamed(names, source))
     return listing, targets[np.argsort(splits, kind="stable")]
 
 
-def _assign_splits(found: Sequence[Found], labels: np.ndarray, source: object) -> np.ndarray:
+def _assign_splits(found: Sequence[Found], labels: np.ndarray, source: Source) -> np.ndarray:
     """Each image's index into `SPLITS`. A group is never in two."""
     splits = np.array([SPLITS.index(image.split) for image in found])
     test = SPLITS.index("test")
     if not splits.any():
-        groups = np.array([image.group for image in found]) if found[0].group else None
-        names = [image.group or image.id.rpartition("/")[2] for image in found]
-        splits[holdout_by_name(labels, names, TEST_SHARE, groups)] = test
+        splits[_held_out(found, labels, source)] = test
     elif test not in splits:
         splits[splits > 0] = test
     if test not in splits:
-        raise CbmError(f"{source} has no images to test on. Add some to each class.")
-    first: dict[str, int] = {}
-    pairs = zip((image.group for image in found), splits.tolist(), strict=True)
-    if shared := {
-        group: None for group, at in pairs if group and first.setdefault(group, at) != at
-    }:
+        raise CbmError(
+            f"{source} has no images to test on. Add some to each class: copies of one picture, "
+            "and the pictures of one group, count as one."
+        )
+    if shared := divided_groups([image.group for image in found], splits.tolist()):
         raise CbmError(
             f"{source} has images of {some(shared)} in more than one split, which would flatter "
             "the test accuracy. Give each group one split, or leave out table.group."
         )
     return splits
+
+
+def divided_groups(groups: Sequence[str], splits: Sequence[object]) -> list[str]:
+    """The groups that have rows in more than one split. A row's group may be empty."""
+    counts = Counter(group for group, _ in dict.fromkeys(zip(groups, splits, strict=True)))
+    return [group for group, count in counts.items() if group and count > 1]
+
+
+def _held_out(found: Sequence[Found], labels: np.ndarray, source: Source) -> np.ndarray:
+    """Marks a fifth of each class. A group, and the copies of a picture, stay on one side."""
+    rows = np.arange(len(found))
+    links = [_first_alike(source.fingerprints([image.id for image in found]))]
+    links.append(_first_alike([image.group or row for row, image in enumerate(found)]))
+    edges = np.ones(2 * len(rows)), (np.tile(rows, 2), np.concatenate(links))
+    _, units = csgraph.connected_components(coo_array(edges, shape=(len(rows),) * 2))
+    names = [image.group or image.id.rpartition("/")[2] for image in found]
+    first_name = {unit: name for name, unit in sorted(zip(names, units, strict=True), reverse=True)}
+    return holdout_by_name(labels, [first_name[unit] for unit in units], TEST_SHARE, units)
+
+
+def _first_alike(keys: Sequence[Hashable]) -> list[int]:
+    """For each key, the position where it first occurs."""
+    first: dict[Hashable, int] = {}
+    return [first.setdefault(key, at) for at, key in enumerate(keys)]
 
 
 def _by_split(
@@ -175,12 +201,10 @@ def _by_split(
     return Listing(classes, sizes, [found[i].id for i in order], labels[order].tolist())
 
 
-def _renamed(classes: list[str], class_names: list[str] | None, source: object) -> list[str]:
-    if class_names is not None and len(class_names) != len(classes):
-        raise CbmError(
-            f"{source} has {len(classes)} classes, but {len(class_names)} names are given."
-        )
-    return name_codes(classes, class_names) if class_names else classes
+def _renamed(classes: list[str], source: Source) -> list[str]:
+    if (names := source.class_names) is not None and len(names) != len(classes):
+        raise CbmError(f"{source} has {len(classes)} classes, but {len(names)} names are given.")
+    return name_codes(classes, names) if names else classes
 
 
 def training_classes(found: Sequence[Found]) -> list[str]:

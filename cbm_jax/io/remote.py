@@ -29,7 +29,7 @@ from cbm_jax.io.files import draft_beside, staged, write_json
 _URL = re.compile(r"([a-z][a-z0-9+]+):/+(.*)", re.DOTALL)
 _NEVER_COPIED = re.compile(r"(^|/)\.draft-|\.lock$|\.orbax-checkpoint-tmp")
 # A folder counts as whole once it has these, so they go last, and in this order.
-_MARKERS = ("entry.json", "manifest.json", "run.json", "metrics.json")
+_MARKERS = ("entry.json", "imports.json", "manifest.json", "run.json", "metrics.json")
 # What file systems call a version of a file's content, the best first. A change of one is only a
 # reason to compare the content.
 _VERSION_KEYS = ("md5Hash", "ETag", "etag", "generation", "mtime", "last_modified", "created")

@@ -20,8 +20,8 @@ from cbm_jax import progress
 from cbm_jax.data.splits import SPLIT_OF_NAME
 from cbm_jax.errors import CbmError, some, warn
 from cbm_jax.io.download import cache_folder
-from cbm_jax.io.files import reading_saved, staged
-from cbm_jax.io.listing import Found, Images, arrange
+from cbm_jax.io.files import file_version, reading_saved, staged
+from cbm_jax.io.listing import Found, Images, Source, arrange
 from cbm_jax.io.pictures import decode
 
 PREFIX = "tfds:"
@@ -75,7 +75,7 @@ class Prepared:
     def index(self) -> pa.Table:
         """Each example's split, place, id, label and digest. Cached, as it reads every byte."""
         files = sorted(self._folder.resolve().iterdir())
-        state = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+        state = [(str(file), file_version(file)) for file in files]
         key = hashlib.sha256(repr(state).encode()).hexdigest()[:16]
         if not (path := cache_folder() / "tfds" / f"{key}.parquet").is_file():
             with _explained(self.source):
@@ -137,8 +137,12 @@ def open_dataset(source: str, class_names: list[str] | None = None) -> DatasetIm
             f"Left out {len(unlabelled):,} images of {source} that have no label, in "
             f"{some(sorted(set(unlabelled)))}."
         )
-    listing = arrange(found, data.classes, class_names, source)
     example = {name: at for at, name in enumerate(ids)}
+
+    def digests(names: list[str]) -> list[str]:
+        return data.index["digest"].take([example[name] for name in names]).to_pylist()
+
+    listing = arrange(found, data.classes, Source(source, class_names, digests))
     return DatasetImages(*listing, None, data, [example[name] for name in listing.ids])
 
 

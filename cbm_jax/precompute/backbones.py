@@ -31,7 +31,7 @@ class Backbone:
         library, model = spec.parse()
         self.device = pick_device(device)
         way_out = f"give local weights with {argument('checkpoint')}"
-        with loading(f"the backbone {spec.name}", way_out):
+        with loading("backbone", spec.name, way_out):
             parts = _LOADERS[library](model, spec.checkpoint)
         self.origin = describe(f"{library}:{model}", parts.model, parts.preprocessing)
         self.origin |= {"checkpoint": spec.checkpoint_path, **spec.options}

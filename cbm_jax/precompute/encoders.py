@@ -118,7 +118,7 @@ def load_encoder(spec: BackboneSpec, device: str | None = None) -> Encoder:
     if library not in ("open_clip", "transformers"):
         raise CbmError(f"{spec.name} embeds no text. Name a model of open_clip or transformers.")
     target = pick_device(device)
-    with loading(f"the encoder {spec.name}", "give local weights with encode.checkpoint"):
+    with loading("encoder", spec.name, "give local weights with encode.checkpoint"):
         encoder = (_OpenClip if library == "open_clip" else _Transformers)(name, spec.checkpoint)
     if spec.resize:
         encoder.see_only_the_middle(spec.resize)

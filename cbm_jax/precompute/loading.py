@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import textwrap
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -10,6 +11,14 @@ import torch
 
 from cbm_jax.data.origin import Json
 from cbm_jax.errors import CbmError, argument, some
+from cbm_jax.precompute.specs import PRESETS
+
+_REFUSALS = {
+    401: "Check the name, and if the model is private or gated, set HF_TOKEN",
+    403: "It, or a proxy on the way, refuses this model. Ask for access and set HF_TOKEN",
+    404: "Check the name",
+    429: "It has had too many requests. Try again later",
+}
 
 
 def pick_device(name: str | None) -> torch.device:
@@ -45,21 +54,33 @@ def fastest_precision(model: Any) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def loading(model: str, way_out: str, in_presets: bool = True) -> Iterator[None]:
+def loading(role: str, name: str, way_out: str) -> Iterator[None]:
     """Turn whatever a model library raises into an error that says what to do."""
     try:
         yield
     except CbmError:
         raise
     except Exception as error:  # hubs, archives and state dicts each fail in their own way
-        cause = " ".join(str(error).split())
-        cause = cause if len(cause) <= 300 else f"{cause[:300]}…"
-        light = argument("preset", "light")
-        smaller = f" The models of {light} are smaller downloads." if in_presets else ""
+        status = _http_status(error)
+        if status in _REFUSALS:  # which the libraries report as a lack of internet
+            raise CbmError(
+                f"Cannot load the {role} {name}: the hub answered {status}. {_REFUSALS[status]}, "
+                f"or {way_out}."
+            ) from error
+        cause = textwrap.shorten(str(error), 300, placeholder="…")
+        smaller = f" The models of {argument('preset', 'light')} are smaller downloads."
         raise CbmError(
-            f"Cannot load {model} ({type(error).__name__}: {cause}). Check the name and the "
-            f"connection, or {way_out}.{smaller}"
+            f"Cannot load the {role} {name} ({type(error).__name__}: {cause}). Check the name and "
+            f"the connection, or {way_out}.{smaller if name in PRESETS['paper'] else ''}"
         ) from error
+
+
+def _http_status(error: BaseException | None) -> int | None:
+    """The status of the HTTP response that led to `error`, if one did."""
+    if error is None:
+        return None
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return status or _http_status(error.__cause__ or error.__context__)
 
 
 def quiet_transformers() -> None:

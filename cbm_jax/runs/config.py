@@ -23,7 +23,7 @@ from cbm_jax.io.download import fetch
 from cbm_jax.io.files import read_text
 from cbm_jax.methods.experiment import Experiment
 from cbm_jax.methods.settings import Settings, dotted, validated, with_changes
-from cbm_jax.precompute.specs import PRESETS, BackboneSpec, PatchMode, Prompts
+from cbm_jax.precompute.specs import PRESETS, BackboneSpec, DetectorInputs, PatchMode, Prompts
 
 _PATH_KEYS = (
     *("images", "concepts", "class_names", "class_attributes", "truth", "places"),
@@ -78,6 +78,7 @@ class AnnotateSettings(Settings):
     prompts: Prompts | None = None
     floor: float | None = Field(default=None, ge=0, lt=1)
     test: bool = False
+    inputs: DetectorInputs | None = None
     batch_size: PositiveInt | None = None
 
 

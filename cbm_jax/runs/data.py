@@ -5,7 +5,7 @@ from pathlib import Path
 from cbm_jax.data.data_splits import Splits
 from cbm_jax.errors import CbmError, some
 from cbm_jax.io import remote
-from cbm_jax.io.store.dataset import Sources, Wanted, find_sources, newest
+from cbm_jax.io.store.dataset import Sources, Wanted, find_sources
 from cbm_jax.io.store.loading import splits_of
 from cbm_jax.io.store.store import Store
 from cbm_jax.runs import run_folder
@@ -42,4 +42,4 @@ def load_data(store: str | Path | None = None, **entries: str) -> Splits:
     needs = ["features" if opened.entries("features") or "features" in entries else "embeddings"]
     optional = [role for role in roles if role != "truth" or role in entries]
     sources = find_sources(opened, needs, optional, wanted)
-    return splits_of(with_truth(sources)._replace(parts=newest(opened, "parts")))
+    return splits_of(with_truth(sources)._replace(parts=opened.last_import("parts")))

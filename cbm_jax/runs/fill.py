@@ -8,16 +8,9 @@ from pathlib import Path
 from cbm_jax.data.origin import Json
 from cbm_jax.errors import CbmError, argument
 from cbm_jax.io.concepts import ConceptSet, Vocabulary, read_concepts, read_names
-from cbm_jax.io.store.attributes import newest_truth, read_hierarchy, store_truth
-from cbm_jax.io.store.dataset import (
-    Sources,
-    Wanted,
-    choose_entry,
-    find_sources,
-    imported_labels,
-    missing,
-    newest,
-)
+from cbm_jax.io.hierarchy import read_hierarchy
+from cbm_jax.io.store.attributes import store_truth
+from cbm_jax.io.store.dataset import Sources, Wanted, choose_entry, find_sources, missing
 from cbm_jax.io.store.entry import Entry, Shard
 from cbm_jax.io.store.images import store_images
 from cbm_jax.io.store.places import store_parts, store_places
@@ -131,9 +124,9 @@ def stored_sources(config: Config, needs: Collection[str] | None = None) -> Sour
 def with_truth(sources: Sources) -> Sources:
     """The sources, plus the store's true labels and places to judge a model by."""
     return sources._replace(
-        labels=sources.labels or imported_labels(sources.store),
-        truth=sources.truth or newest_truth(sources.store),
-        places=sources.places or newest(sources.store, "places"),
+        labels=sources.labels or sources.store.last_import("labels"),
+        truth=sources.truth or sources.store.last_import("truth"),
+        places=sources.places or sources.store.last_import("places"),
     )
 
 
@@ -143,7 +136,7 @@ class Stages:
     def __init__(self, config: Config, shard: Shard = (0, 1)) -> None:
         names = read_names(local_path(config.class_names)) if config.class_names else None
         self.config, self.shard = config, shard
-        columns, bits = config.table.columns, config.pixel_bits
+        columns, bits = config.table, config.pixel_bits
         self.images = open_images(config.required("images"), names, columns, bits)
         config.require_task(self.images.targets is not None)
         self.store = store_images(self.images, config.store_path)
@@ -188,7 +181,13 @@ class Stages:
         if train.prompts == "all" or (train.prompts == "all if cheap" and is_owl(detector)):
             prompts = prompts or "all"
         return self._precompute.annotate(
-            detector, concepts, prompts, settings.floor, settings.test, settings.batch_size
+            detector,
+            concepts,
+            prompts,
+            settings.floor,
+            settings.test,
+            settings.batch_size,
+            settings.inputs,
         )
 
     def crop(self, detections: Entry) -> Entry | None:
@@ -220,7 +219,7 @@ def _truth(
     config: Config, store: Store, needs: Collection[str], image_tables: Sequence[Path] = ()
 ) -> Entry | None:
     """From the config's files; else from the tables of the images, if they have such columns."""
-    columns, files = config.table.columns, config.truth_files
+    columns, files = config.table, config.truth_files
     is_wanted = "truth" in needs or columns.concepts or columns.categorical
     if is_wanted and not (files or config.use.truth):
         files = [table for table in image_tables if has_concept_columns(table, columns)]
@@ -231,9 +230,10 @@ def _truth(
             f"truth_majority changes true labels as they are read. Give {argument('truth')}."
         )
     if "truth" not in needs and not config.use.truth:
-        return newest_truth(store) if "truth" in config.uses else None
-    entry = choose_entry(store, ("truth",), Wanted(config.use.truth), "use.truth")
-    if entry is None:
+        return store.last_import("truth") if "truth" in config.uses else None
+    if config.use.truth:
+        return choose_entry(store, ("truth",), Wanted(config.use.truth), "use.truth")
+    if (entry := store.last_import("truth")) is None:
         raise missing(store, "truth")
     return entry
 
@@ -250,11 +250,11 @@ def _parts_and_places(
     if uses_parts and config.concepts and not config.class_attributes:
         parts = store_parts(store, read_concepts(local_path(config.concepts)).parts)
     elif uses_parts:
-        parts = newest(store, "parts")
+        parts = store.last_import("parts")
     if config.places:
         places = store_places(store, config.places)
     elif learns_from_places(config, needs):
-        places = newest(store, "places")
+        places = store.last_import("places")
     if "places" in needs and places is None:
         raise missing(store, "places")
     return parts, places
@@ -296,6 +296,8 @@ def _stated_recipes(config: Config, store: Store, needs: Collection[str]) -> dic
     asked_about_all = any(e.recipe.get("prompts") == "all" for e in store.entries("detections"))
     if config.train.prompts and asked_about_all:
         recipes["labels"].setdefault("prompts", "all")
+    if inputs := config.annotate.inputs:
+        recipes["labels"]["inputs"] = None if inputs == "verbatim" else inputs
     if preset or stated("annotate", "detector"):
         recipes["labels"] |= model_recipe(config.detector)
     if preset or stated("encode", "model", "checkpoint"):

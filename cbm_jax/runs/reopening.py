@@ -17,8 +17,8 @@ from cbm_jax.errors import CbmError, argument
 from cbm_jax.io import remote
 from cbm_jax.io.columns import TableSettings
 from cbm_jax.io.outputs import RUN_RECORD, Output
-from cbm_jax.io.store.attributes import newest_truth, store_truth
-from cbm_jax.io.store.dataset import Sources, imported_labels, newest
+from cbm_jax.io.store.attributes import store_truth
+from cbm_jax.io.store.dataset import Sources
 from cbm_jax.io.store.entry import Entry
 from cbm_jax.io.store.loading import splits_of
 from cbm_jax.io.store.places import store_places
@@ -122,15 +122,15 @@ class Run:
             config, aside = self.record["config"], Path(self._scratch.name)
             table = validated(TableSettings, config.get("table", {}), str(self.path / "run.json"))
             majority = config.get("truth_majority")
-            return store_truth(self.store, self.truth_file, aside, table.columns, majority)
-        return self.sources.truth or newest_truth(self.store)
+            return store_truth(self.store, self.truth_file, aside, table, majority)
+        return self.sources.truth or self.store.last_import("truth")
 
     @cached_property
     def places(self) -> Entry | None:
         """True places: those of `places_file`, else the run's own, else the store's."""
         if self.places_file:
             return store_places(self.store, self.places_file, Path(self._scratch.name))
-        return self.sources.places or newest(self.store, "places")
+        return self.sources.places or self.store.last_import("places")
 
     @cached_property
     def judged_splits(self) -> Splits:
@@ -139,7 +139,7 @@ class Run:
 
     @cached_property
     def _judges(self) -> dict[str, Entry | None]:
-        labels = self.sources.labels or imported_labels(self.store)
+        labels = self.sources.labels or self.store.last_import("labels")
         return {"labels": labels, "truth": self.truth, "places": self.places}
 
     @property

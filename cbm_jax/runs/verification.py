@@ -1,6 +1,5 @@
 """`verify`: every file of a store, a run or an export against its checksum."""
 
-import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from cbm_jax.io.checksums import CHECKSUMS, SIGNATURE, DamagedError
 from cbm_jax.io.files import MAKE_AGAIN, read_json, write_json
 from cbm_jax.io.outputs import is_ours
 from cbm_jax.io.store.entry import Entry
-from cbm_jax.io.store.store import GENERATIONS, LATEST, ROWS, Store
+from cbm_jax.io.store.store import GENERATIONS, IMPORTS, LATEST, ROWS, Store
 from cbm_jax.runs import exports, run_folder
 from cbm_jax.runs.saving import load
 
@@ -114,8 +113,8 @@ class _Checker:
                 [folder / "manifest.json", folder / ROWS], partial(self._rows, path, folder)
             )
             self._sealed_folder(folder, "make a new store")
-            for plan in sorted(folder.glob("*.partial/plan.json")):
-                self._signed_file(plan)
+            for file in [*folder.glob(IMPORTS), *sorted(folder.glob("*.partial/plan.json"))]:
+                self._signed_file(file)
             for entry in _entries_and_chunks(folder):
                 if checksums.is_sealed(entry.path):
                     self._sealed_folder(entry.path, checksums.remake(entry.path))
@@ -140,9 +139,7 @@ class _Checker:
         for file in entry.path.glob("*.parquet"):
             entry.table(file.stem)
         if self._add:
-            before = entry.path.stat()
             checksums.seal(entry.path)
-            os.utime(entry.path, ns=(before.st_atime_ns, before.st_mtime_ns))  # it dates the entry
         return self._add
 
     def _sealed_folder(self, folder: Path, remedy: str) -> dict[str, str] | None:

@@ -1,5 +1,6 @@
 """Data sets as they are downloaded: odd folders, tables of any shape, and unusual pictures."""
 
+import itertools
 import json
 import shutil
 import sys
@@ -85,7 +86,7 @@ def test_a_split_of_one_class_keeps_that_class(data):
     [
         (["train", "test"], "look like splits"),
         (["train_images", "test_images"], "look like splits"),
-        (["seg_train/fern", "seg_train/moss", "seg_pred"], "'seg_train' looks like a split"),
+        (["seg_train/fern", "seg_train/moss", "seg_pred"], "'seg_train', which look like splits"),
         (["fern/train", "fern/test", "moss/train", "moss/odd"], "'moss/odd/0.jpg'.* are in none"),
     ],
 )
@@ -329,14 +330,37 @@ def test_copies_across_splits_and_classes_are_reported(data, tmp_path):
     with pytest.warns(CbmWarning) as caught:
         store_images(data.open(), tmp_path / "store")
     in_splits, in_classes = (str(warning.message) for warning in caught)
-    assert "one split" in in_splits
-    assert ": 'train/fern/0.jpg = test/fern/0.jpg'." in in_splits
-    assert "one class: 'train/fern/1.jpg = train/moss/1.jpg'." in in_classes
+    assert "another split, which flatters the accuracy: 'train/fern/0.jpg = test/" in in_splits
+    assert "another label: 'train/fern/1.jpg = train/moss/1.jpg'." in in_classes
+
+
+@pytest.mark.parametrize("listed", ["in folders", "in a table", "with patients"])
+def test_copies_stay_on_one_side_of_our_own_hold_out(data, tmp_path, listed):
+    """Bitmaps have one size, and these differ only in a corner, so only their bytes tell."""
+    rows = []
+    for kind, photo, copy in itertools.product(range(2), range(10), range(3)):
+        image = Image.new("L", (32, 32))
+        image.putpixel((0, 0), 10 * kind + photo)
+        image.save(data.place(name := f"{PLANTS[kind]}/{copy}-{photo}.bmp"))
+        rows.append(f"{name},{PLANTS[kind]},{kind}-{copy}-{photo // 2}")
+    if listed == "in folders":
+        images = data.open()
+    else:
+        table = data.text("list.csv", "path,label,patient", *rows)
+        group = listed == "with patients" and "patient"
+        images = open_images(table, settings=TableSettings(group=group))
+    store_images(images, tmp_path / "store")  # which would warn of a copy
+    train, test = np.split([(data.path / name).read_bytes() for name in images.ids], [48])
+    assert (images.sizes["test"], len(set(test)), set(train) & set(test)) == (12, 4, set())
+    if images.groups:
+        assert not set(images.groups[:48]) & set(images.groups[48:])
 
 
 def test_heic_is_read_whatever_its_name(data):
-    for name in ("fern/a.HEIC", "fern/b.jpg", "moss/a.heif", "moss/b.heic"):
-        shutil.copy(ROOT / "tests/io/crimson.heic", data.place(name))
+    for name in ("fern/a.HEIC", "fern/b.jpg", "moss/a.heif"):
+        shutil.copy(ROOT / "tests/io/crimson.heic", data.place(f"train/{name}"))
+    shutil.copy(ROOT / "tests/io/crimson.heic", data.place("test/moss/b.heic"))
+    shutil.copy(ROOT / "tests/io/crimson.heic", data.place("test/fern/b.heic"))
     images = data.open()
     pixels = [images.open(row).getpixel((5, 5)) for row in range(4)]
     np.testing.assert_allclose(pixels, [(200, 30, 90)] * 4, atol=4)

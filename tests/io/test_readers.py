@@ -235,8 +235,9 @@ def test_a_pinned_download_is_checked_and_fetched_once(tmp_path, monkeypatch):
 def test_splits_under_other_names_are_not_silently_taken_as_classes(tmp_path):
     for name in ("learn", "holdout"):
         paint_images(tmp_path / name, 2)
-    with pytest.warns(CbmWarning, match="If they are splits"):
+    with pytest.raises(CbmError, match=r"'holdout', 'learn', which look like splits.*class_names"):
         scan_images(tmp_path)
+    assert scan_images(tmp_path, ["holdout", "learn"]).classes == ["holdout", "learn"]
 
 
 def test_pixels_without_a_set_range_are_not_guessed_at(tmp_path):

@@ -1,5 +1,8 @@
 """The detector adapters against each model's own full forward pass."""
 
+import re
+import sys
+
 import numpy as np
 import pytest
 from helpers import paint_images
@@ -9,6 +12,7 @@ from cbm_jax import CbmError
 
 pytest.importorskip("transformers")
 
+import huggingface_hub
 import tiny_models
 import torch
 
@@ -18,9 +22,15 @@ from cbm_jax.io.store.sources import open_images
 from cbm_jax.precompute.detectors import load_detector
 from cbm_jax.precompute.detectors.base import Prompt
 from cbm_jax.precompute.detectors.grounding_dino import GroundingDino
+from cbm_jax.precompute.specs import PRESETS
 from cbm_jax.precompute.stages import Precompute
 
 CONCEPTS = ["fin", "long tail", "st. louis?", "riḍā"]
+
+
+@pytest.fixture
+def empty_hub_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
 
 
 def noise(width, height, seed=0):
@@ -94,7 +104,7 @@ def test_vlg_cbms_inputs_are_plain_text_and_a_squashed_photo(dino):
 
 
 def test_a_new_store_gets_them_batched_by_class_and_an_older_one_keeps_its_own(
-    dino, tmp_path, monkeypatch
+    cbm, dino, tmp_path, monkeypatch
 ):
     root = paint_images(tmp_path / "images", 3)
     lines = [
@@ -121,6 +131,12 @@ def test_a_new_store_gets_them_batched_by_class_and_an_older_one_keeps_its_own(
     assert older.annotate(dino, lists) == verbatim
     assert older.annotate(dino, lists, inputs="vlg-cbm") != verbatim
     assert len(seen) == 4  # neither took the other's boxes
+
+    (tmp_path / "lists.json").write_text('{"red": ["a"], "blue": ["b"]}')
+    data = ["--images", root / "all.csv", "--concepts", tmp_path / "lists.json"]
+    command = ["annotate", *data, "--store", tmp_path / "b", "--detector", dino]
+    assert verbatim.name not in cbm(*command).out
+    assert verbatim.name in cbm(*command, "--set", "annotate.inputs=verbatim").out
 
 
 @pytest.mark.parametrize(("family", "threshold"), [("OwlViT", 0.02), ("Owlv2", 0.1)])
@@ -151,7 +167,26 @@ def test_owl_names_the_concepts_that_it_cannot_read_whole(tmp_path):
 
 
 def test_a_model_that_cannot_be_loaded_names_the_way_out(tmp_path):
-    with pytest.raises(CbmError, match=r"Cannot load the detector.*preset=light"):
+    with pytest.raises(CbmError, match=r"Cannot load the detector.*a local folder that holds it.$"):
         load_detector(str(tmp_path / "absent"), CONCEPTS, "cpu")
     with pytest.raises(CbmError, match="must be Grounding DINO"):
         load_detector(tiny_models.vision(tmp_path), CONCEPTS, "cpu")
+
+
+def test_only_a_large_model_brings_the_advice_to_take_a_light_one(empty_hub_cache):
+    for name, preset in PRESETS.items():
+        with pytest.raises(CbmError, match="Check the name and the connection") as caught:
+            load_detector(preset.detector, CONCEPTS, "cpu")  # the tests are offline
+        assert ("preset=light" in str(caught.value)) == (name == "paper")
+
+
+@pytest.mark.parametrize("preset", PRESETS.values(), ids=PRESETS)
+def test_the_hubs_refusal_is_not_called_a_lack_of_internet(preset, empty_hub_cache, monkeypatch):
+    http = sys.modules[type(huggingface_hub.get_session()).__module__.partition(".")[0]]
+    client = http.Client(transport=http.MockTransport(lambda request: http.Response(403)))
+    monkeypatch.setattr("huggingface_hub.utils._http._GLOBAL_CLIENT", client)
+    monkeypatch.setattr("huggingface_hub.utils._http._GLOBAL_CLIENT_FACTORY", lambda: client)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    with pytest.raises(CbmError, match=r"the hub answered 403.*HF_TOKEN") as caught:
+        load_detector(preset.detector, CONCEPTS, "cpu")
+    assert not re.search("internet|connection|light", str(caught.value))

@@ -75,6 +75,35 @@ def test_the_same_command_follows_corrected_true_labels(cbm, store, planted, how
     assert judged_auc() > 0.9
 
 
+def test_the_labels_last_imported_are_used_whatever_their_dates(cbm, store, planted):
+    def imported(is_inverted):
+        write_truth(store, planted, is_inverted)
+        cbm("import", "--store", store, "--truth", "truth.csv")
+        for age, entry in enumerate(Store(store).entries("truth")):
+            os.utime(entry.path, (age, age))
+        truth = cbm_jax.load_data(store).train.true_labels.labels()
+        return truth.values(np.arange(400))
+
+    for is_inverted in (False, True, False):
+        assert (imported(is_inverted) == planted["C_train"] ^ is_inverted).all()
+    (store / "imports.json").unlink()  # as in a store of an earlier release
+    with pytest.raises(CbmError, match=r"several sets of truth.*Import the right one again"):
+        cbm_jax.load_data(store)
+    assert (imported(False) == planted["C_train"]).all()
+
+
+def test_the_report_says_when_the_users_splits_share_a_picture(cbm, store, planted):
+    """The store is made without `store_images`, so it holds no warning of its own."""
+    (features,), (labels,) = map((old := Store(store)).entries, ("features", "labels"))
+    rows = old.rows.append_column("digest", [[str(row % 598) for row in range(600)]])
+    Store.create(Path("photos"), old.classes, old.sizes, rows)
+    for entry in (features, labels):
+        shutil.copytree(entry.path, Path("photos", entry.name))
+    cbm("run", "--store", "photos", "--out", "run", *QUICK)
+    for name in ("run/run.json", "run/report.html"):
+        assert "2 of the pictures have an identical one in another split" in str(read(name))
+
+
 def test_a_report_never_mixes_old_figures_with_new_labels(cbm, store, planted):
     for is_inverted in (True, False):
         write_truth(store, planted, is_inverted)

@@ -195,8 +195,10 @@ def test_importing_is_light_and_leaves_jax_as_it_was():
 import sys, jax
 before = dict(jax.config.values)
 import cbm_jax
-cbm_jax.anec, cbm_jax.load, cbm_jax.elastic_net_prox
-print(jax.config.values == before, {"torch", "matplotlib", "pydantic"} & set(sys.modules))
+cbm_jax.anec, cbm_jax.elastic_net_prox
+assert "pydantic" not in sys.modules  # it is for settings, which a saved model has too
+cbm_jax.load
+print(jax.config.values == before, {"torch", "matplotlib"} & set(sys.modules))
 """
     assert python("-c", program) == "True set()\n"
 

@@ -13,9 +13,8 @@ from cbm_jax.data.origin import Json
 from cbm_jax.errors import CbmError, some, warn
 from cbm_jax.io import cub
 from cbm_jax.io.columns import TableSettings
-from cbm_jax.io.hierarchy import read_hierarchy as read_hierarchy
 from cbm_jax.io.images import PathIndex, tables_in
-from cbm_jax.io.store.entry import Entry, PlannedEntry
+from cbm_jax.io.store.entry import Entry
 from cbm_jax.io.store.store import Store
 from cbm_jax.io.truth import TrueLabels, read_truth
 
@@ -45,19 +44,13 @@ def store_truth(
     recipe: Json = {"concepts": truth.concepts, "files": [digest]}
     if truth.groups:
         recipe["groups"] = [group._asdict() for group in truth.groups]
-    plan = PlannedEntry(aside or store.folder, "truth", recipe)
+    plan = store.plan_import("truth", recipe, aside)
     return plan.write({"model": None}, {"values": truth.values})
 
 
 def concept_groups(truth: Entry) -> list[ConceptGroup]:
     """The attributes whose values are among the entry's concepts."""
     return [ConceptGroup(**group) for group in truth.recipe.get("groups", [])]
-
-
-def newest_truth(store: Store) -> Entry | None:
-    if len(entries := store.entries("truth")) > 1:
-        warn(f"{store.path} has several sets of true labels. The newest is used.")
-    return max(entries, key=lambda entry: entry.path.stat().st_mtime, default=None)
 
 
 def _read(paths: list[Path], settings: TableSettings, majority: int | None) -> TrueLabels:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from cbm_jax.data.origin import Json
-from cbm_jax.errors import CbmError, MissingDataError, argument, some, warn
+from cbm_jax.errors import CbmError, MissingDataError, argument, some
 from cbm_jax.io.store.entry import Entry
 from cbm_jax.io.store.store import Store
 
@@ -108,19 +108,6 @@ def missing(store: Store, role: str) -> MissingDataError:
     return MissingDataError(f"{store.path} has no {what} yet. {how}.")
 
 
-def newest(store: Store, kind: str) -> Entry | None:
-    """The latest entry of a kind that is a copy of a user's file, which may have been edited."""
-    if len(entries := store.entries(kind)) > 1:
-        warn(f"{store.path} has several sets of {kind}. The newest is used.")
-    return max(entries, key=lambda entry: entry.path.stat().st_mtime, default=None)
-
-
-def imported_labels(store: Store) -> Entry | None:
-    """The latest concept labels that came as arrays. Lacking true labels, they judge a model."""
-    given = [entry for entry in store.entries("labels") if entry.recipe.get("prompts") is None]
-    return max(given, key=lambda entry: entry.path.stat().st_mtime, default=None)
-
-
 def choose_entry(store: Store, kinds: tuple[str, ...], wanted: Wanted, key: str) -> Entry | None:
     """The store's one entry that matches `wanted`.
 
@@ -130,7 +117,8 @@ def choose_entry(store: Store, kinds: tuple[str, ...], wanted: Wanted, key: str)
     matching = [entry for entry in entries if wanted.matches(entry)]
     if len(matching) == 1 or not (entries or wanted.name):
         return next(iter(matching), None)
-    asked = f"named {wanted.name!r}" if wanted.name else f"with the {some(wanted.recipe)} asked for"
+    keys = [k for k, v in wanted.recipe.items() if any(e.recipe.get(k) != v for e in entries)]
+    asked = f"named {wanted.name!r}" if wanted.name else f"with the {some(keys)} asked for"
     problem = f"several sets of {kinds[0]}" if matching else f"no {kinds[0]} {asked}"
     listed = "".join(
         f"\n  {entry.name}: {entry.summary()}, made {time.ctime(entry.path.stat().st_mtime)}"

@@ -259,10 +259,7 @@ def changed_preprocessing(recorded: Json, loaded: Json) -> list[str]:
 
 
 def _read_record(path: Path, *keys: str) -> Json:
-    record = read_json(path, remake(path.parent))
-    with reading_saved(path, remake(path.parent)):
-        checksums.check_signed(path, record, remake(path.parent))
-        return record | {key: record[key] for key in keys}
+    return checksums.read_signed(path, *keys, remedy=remake(path.parent))
 
 
 def _write_parts(folder: Path, parts: Parts) -> None:

@@ -1,6 +1,5 @@
 """The store of a set of images: making it, and noticing when the images have changed."""
 
-from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from cbm_jax import progress
-from cbm_jax.errors import CbmError, argument, some, warn
+from cbm_jax.errors import CbmError, argument, some
 from cbm_jax.io.listing import Images
 from cbm_jax.io.pictures import UnreadableImageError, brightest_deep_pixel
 from cbm_jax.io.store.store import Store, digest_of_rows
@@ -27,7 +26,6 @@ def store_images(images: Images, path: Path) -> Store:
     _check_depth(images)
     is_in_place = store is not None and store.images == images.location
     rows = _rows(images, store.rows if store is not None and is_in_place else None)
-    _warn_of_copies(images, rows["digest"].to_pylist())
     if store is None:
         sizes = ", ".join(f"{size:,} {split}" for split, size in images.sizes.items() if size)
         kind = "classes" if images.targets is None else "labels"
@@ -40,6 +38,7 @@ def store_images(images: Images, path: Path) -> Store:
         progress.say(f"The images of {path} have changed ({changes}). Earlier work is kept.")
         store = store.renew(images.classes, images.sizes, rows, images.location)
     store.note_images(images.location, rows)
+    store.warn_of_copies()
     return store
 
 
@@ -79,23 +78,6 @@ def _by_id(rows: pa.Table, classes: list[str]) -> dict[str, tuple[object, str]]:
     labels = rows["targets"].to_pylist() if "targets" in rows.column_names else labels
     described = zip(labels, rows["digest"].to_pylist(), strict=True)
     return dict(zip(rows["id"].to_pylist(), described, strict=True))
-
-
-def _warn_of_copies(images: Images, digests: list[str]) -> None:
-    """Warn of identical files that are in two splits, or in two classes."""
-    rows_by_digest = defaultdict(list)
-    for row, digest in enumerate(digests):
-        rows_by_digest[digest].append(row)
-    copies = [rows for rows in rows_by_digest.values() if len(rows) > 1]
-    splits = np.repeat(np.arange(len(images.sizes)), list(images.sizes.values()))
-    labels = np.array(images.labels) if images.targets is None else images.targets
-    for values, problem in (
-        (splits, "in more than one split, which flatters the accuracy"),
-        (labels, "in more than one class"),
-    ):
-        if odd := [rows for rows in copies if (values[rows] != values[rows[0]]).any()]:
-            names = [" = ".join(images.ids[row] for row in rows[:3]) for rows in odd]
-            warn(f"The same picture is {problem}: {some(names, 3)}. Keep one copy of each.")
 
 
 def _check_depth(images: Images) -> None:

@@ -18,13 +18,15 @@ from cbm_jax.data.table import Table
 from cbm_jax.data.targets import encode_targets, is_one_hot
 from cbm_jax.errors import CbmError, some
 from cbm_jax.io.arrays import STORED_DTYPES
+from cbm_jax.io.listing import divided_groups
 from cbm_jax.io.store.entry import Parts
 from cbm_jax.io.store.store import Store
 from cbm_jax.progress import Advance
 
 _INPUTS = ("X", "embeddings", "patches")
 _TEXTS = ("texts", "class_texts", "class_attributes")
-ARRAY_NAMES = (*(f"{name}_{split}" for split in SPLITS for name in (*_INPUTS, "y", "C")), *_TEXTS)
+_BY_SPLIT = (*_INPUTS, "y", "C", "groups")
+ARRAY_NAMES = (*(f"{name}_{split}" for split in SPLITS for name in _BY_SPLIT), *_TEXTS, "groups")
 _THRESHOLD = 0.5
 _Columns = dict[str, dict[str, np.ndarray]]  # of the store's rows, each by the given split
 
@@ -48,6 +50,7 @@ def import_arrays(
     An image–text model's arrays are `embeddings_SPLIT`, `patches_SPLIT`, `texts`, `class_texts` and
     `class_attributes`, shaped as for `ConceptData`. With embeddings, features may be left out.
     For several labels a row, `y_SPLIT` is rows × labels, of 1, 0, or NaN or −1 if unknown.
+    `groups_SPLIT` is each row's patient or specimen; `groups` alone is that of the training rows.
 
     Everything is checked before anything is written. With only a `val` split, that is the test
     split; with neither, a fifth of each class is held out.
@@ -67,8 +70,10 @@ def import_arrays(
     _check_concept_labels(tables["C"].values())
     concepts = _concept_names(concept_names, arrays)
     texts = _checked_texts(arrays, concepts, class_list)
+    if groups := _groups(arrays, columns["label"]):
+        columns["group"] = groups
 
-    sources = _partition(columns["label"])
+    sources = _partition(columns["label"], groups.get("train"))
     store = _open_rows(path, class_list, sources, columns)
     in_order = {
         name: [by_split[split].take(rows) for split, rows in sources.values() if split in by_split]
@@ -216,14 +221,32 @@ def _checked_texts(
     )
 
 
-def _partition(labels: dict[str, np.ndarray]) -> dict[str, _Source]:
+def _groups(arrays: Mapping[str, np.ndarray], y: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Each row's group, if any are given. In a split that has none, each row is its own."""
+    given = {n.partition("_")[2] or "train": n for n in arrays if n.startswith("groups")}
+    if not given:
+        return {}
+    if {"groups", "groups_train"} <= arrays.keys():
+        raise CbmError("groups and groups_train are the same array. Keep one of them.")
+    groups = {s: np.array([f"{s}/{row}" for row in range(len(y[s]))]) for s in y}
+    groups |= {s: as_labels(arrays[n], len(y[s]), n).astype(str) for s, n in given.items()}
+    splits = [split for split, each in groups.items() for _ in each]
+    if shared := divided_groups(np.concatenate(list(groups.values())).tolist(), splits):
+        raise CbmError(
+            f"The groups {some(shared)} are in more than one split, which would flatter the test "
+            "accuracy. Give each group one split."
+        )
+    return groups
+
+
+def _partition(labels: dict[str, np.ndarray], groups: np.ndarray | None) -> dict[str, _Source]:
     """The store's splits."""
     sources = {split: _Source(split, np.arange(len(y))) for split, y in labels.items()}
     if "test" in sources:
         return sources
     if "val" in sources:
         return {"train": sources["train"], "test": sources["val"]}
-    is_test = stratified_holdout(labels["train"], TEST_SHARE, seed=0)
+    is_test = stratified_holdout(labels["train"], TEST_SHARE, seed=0, groups=groups)
     if not is_test.any():
         raise CbmError("No class has a row to spare for testing. Give X_test and y_test.")
     train, test = np.flatnonzero(~is_test), np.flatnonzero(is_test)
@@ -239,6 +262,8 @@ def _open_rows(
         for name, by_split in columns.items()
     }
     table = pa.table({"id": ids, "label": joined["label"].astype(np.int32)})
+    if "group" in joined:
+        table = table.append_column("group", pa.array(joined["group"]))
     if "targets" in joined:
         targets = pa.array(list(joined["targets"]), pa.list_(pa.int8()))
         table = table.append_column("targets", targets)
@@ -294,7 +319,7 @@ def _store_concept_labels(store: Store, tables: list[Table], names: list[str]) -
     origin = {**_origin(tables), "floor": 0.0, "threshold": _THRESHOLD}
     size = sum(map(len, tables))
     recipe = {"model": None, "files": [origin["weights"]], "rows": size, "concepts": names}
-    store.plan("labels", recipe).fill(origin, size, compute, "Importing concept labels")
+    store.plan_import("labels", recipe).fill(origin, size, compute, "Importing concept labels")
 
 
 def _rows_of(tables: list[Table], rows: range) -> np.ndarray:

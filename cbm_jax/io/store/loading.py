@@ -43,6 +43,7 @@ class _StoreGallery:
 def splits_of(sources: Sources) -> Splits:
     """The store's splits, without the images that could not be decoded."""
     store, data, rows = sources.store, all_rows(sources), readable_rows(sources)
+    store.warn_of_copies()
     counts = data.with_(rows=rows["train"]).class_members().sum(axis=0)
     if absent := np.flatnonzero(counts == 0).tolist():
         raise CbmError(

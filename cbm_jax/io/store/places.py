@@ -9,7 +9,7 @@ from cbm_jax.data.boxes import Boxes
 from cbm_jax.data.places import Places
 from cbm_jax.io.cub import read_parts
 from cbm_jax.io.store.attributes import match_rows
-from cbm_jax.io.store.entry import Entry, PlannedEntry
+from cbm_jax.io.store.entry import Entry
 from cbm_jax.io.store.store import Store
 from cbm_jax.io.truth import read_places
 
@@ -27,13 +27,15 @@ def store_places(store: Store, source: Path, aside: Path | None = None) -> Entry
     boxes = boxes.take(boxes.row >= 0).in_order()
     digest = hashlib.sha256(np.column_stack(boxes).tobytes()).hexdigest()[:16]
     recipe = {"names": names.tolist(), "files": [digest]}
-    plan = PlannedEntry(aside or store.folder, "places", recipe)
+    plan = store.plan_import("places", recipe, aside)
     return plan.write({"model": None}, {"boxes": boxes.to_table()})
 
 
 def store_parts(store: Store, parts: dict[str, str]) -> Entry | None:
     """Keep the parts that a concept file names, for runs that are given only the store."""
-    return store.plan("parts", {"parts": parts}).write({"model": None}, {}) if parts else None
+    if parts or store.entries("parts"):  # an empty entry replaces parts that were removed
+        entry = store.plan_import("parts", {"parts": parts}).write({"model": None}, {})
+    return entry if parts else None
 
 
 def stored_places(entry: Entry) -> Places:

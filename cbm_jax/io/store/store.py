@@ -10,19 +10,21 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from cbm_jax.data.origin import Json
 from cbm_jax.data.splits import SPLITS
-from cbm_jax.errors import CbmError, kept_warnings, warn
+from cbm_jax.errors import CbmError, kept_warnings, some, warn
 from cbm_jax.io import checksums
-from cbm_jax.io.checksums import check_signed, signed
+from cbm_jax.io.checksums import read_signed, signed
 from cbm_jax.io.files import read_json, read_versioned, reading_saved, staged, write_json
 from cbm_jax.io.store.entry import PARQUET, Entry, PlannedEntry, unfinished_recipes
 
 FORMAT_VERSION = 2
 GENERATIONS = "generations"
 LATEST = "latest.json"
+IMPORTS = "imports.json"
 ROWS = "rows.parquet"
 _ANEW = "make a new store"
 
@@ -125,6 +127,24 @@ class Store:
                 _write_table(self.folder, rows, others)
         self.images = location
 
+    def warn_of_copies(self) -> None:
+        """Warn of identical pictures that the user has put in two splits, or in two classes."""
+        if not self.has_images:
+            return
+        digests, ids = self.rows["digest"].combine_chunks(), self.rows["id"]
+        first = pc.index_in(digests, value_set=digests).to_numpy()  # with each row's picture
+        splits = np.repeat(SPLITS, [self.sizes[name] for name in SPLITS])
+        for values, problem in (
+            (splits, "in another split, which flatters the accuracy"),
+            (self.labels if self.targets is None else self.targets, "with another label"),
+        ):
+            if len(odd := np.unique(np.nonzero(values != values[first])[0])):
+                pairs = [f"{ids[first[row]]} = {ids[row]}" for row in odd]
+                warn(
+                    f"{len(odd):,} of the pictures {'has' if len(odd) == 1 else 'have'} an "
+                    f"identical one {problem}: {some(pairs, 3)}. Keep one copy of each."
+                )
+
     def __len__(self) -> int:
         return len(self.labels)
 
@@ -167,6 +187,38 @@ class Store:
             self.on_plan(planned)
         return planned
 
+    def plan_import(self, kind: str, recipe: Json, aside: Path | None = None) -> PlannedEntry:
+        """Plan a copy of a user's file, which `last_import` gives from when it is written.
+
+        With `aside`, the entry goes in that folder, and the store stays as it is.
+        """
+        planned = PlannedEntry(aside or self.folder, kind, recipe)
+        if aside or planned.path.name in self._imports(kind)[-1:]:
+            return planned
+        if self.on_plan:
+            self.on_plan(planned)
+        with checksums.lock(self.folder):
+            earlier = [name for name in self._imports() if name != planned.path.name]
+            write_json(self.folder / IMPORTS, signed({"entries": [*earlier, planned.path.name]}))
+        return planned
+
+    def last_import(self, kind: str) -> Entry | None:
+        """The entry of this kind that was last read from a user's file."""
+        entries = {e.name: e for e in self.entries(kind) if e.recipe.get("prompts") is None}
+        if listed := [name for name in self._imports(kind) if name in entries]:
+            return entries[listed[-1]]
+        if len(entries) > 1:  # the store is from before imports were listed
+            raise CbmError(
+                f"{self.path} has several sets of {kind}, and does not say which came last: "
+                f"{some(entries)}. Import the right one again, or delete the others."
+            )
+        return next(iter(entries.values()), None)
+
+    def _imports(self, kind: str = "") -> list[str]:
+        if not (file := self.folder / IMPORTS).is_file():
+            return []
+        return [name for name in read_signed(file, "entries")["entries"] if name.startswith(kind)]
+
     def entries(self, *kinds: str) -> list[Entry]:
         """The finished entries of these kinds."""
         paths = [path for kind in kinds for path in sorted(self.folder.glob(f"{kind}-*"))]
@@ -186,9 +238,7 @@ class Store:
 def _latest(path: Path) -> Path:
     if not (path / LATEST).is_file():
         return path
-    with reading_saved(path / LATEST):
-        check_signed(path / LATEST, latest := read_json(path / LATEST))
-        folder = path / latest["folder"]
+    folder = path / read_signed(path / LATEST, "folder")["folder"]
     return folder if folder.is_dir() else path  # a generation may be deleted to free its space
 
 

@@ -26,9 +26,7 @@ def load_detector(
 ) -> Detector:
     """The detector at a hub name or in a local folder, ready to look for `concepts`."""
     target = pick_device(device)
-    with loading(
-        f"the detector {name}", f"give {argument('detector')} a local folder that holds it"
-    ):
+    with loading("detector", name, f"give {argument('detector')} a local folder that holds it"):
         model_type = AutoConfig.from_pretrained(name).model_type
         if model_type not in _BY_MODEL_TYPE:
             raise CbmError(

@@ -36,7 +36,7 @@ class ChatModel:
         self._name, self._device = name, pick_device(device)
         quiet_transformers()
         way_out = "give a folder as --model, or use --endpoint"
-        with loading(f"the language model {name}", way_out, in_presets=False):
+        with loading("language model", name, way_out):
             self._tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
             if not self._tokenizer.chat_template:
                 raise CbmError(f"{name} has no chat template. Name an instruction-tuned model.")
@@ -92,7 +92,7 @@ class SentenceEncoder:
     def __init__(self, name: str, device: str | None) -> None:
         self._device = pick_device(device)
         way_out = "give a folder or none as --text-encoder"
-        with loading(f"the text encoder {name}", way_out, in_presets=False):
+        with loading("text encoder", name, way_out):
             self._model, _ = from_transformers(AutoModel, name, unused=("pooler.",))
             self._tokenizer = AutoTokenizer.from_pretrained(name)
         self._model.eval().to(self._device)

@@ -75,6 +75,20 @@ def test_import_from_separate_files_holds_out_a_test_split(cbm, tmp_path, plante
     assert read_labels(sources.labels, 0.8).present.nnz == 0
 
 
+def test_imported_groups_stay_on_one_side(cbm, tmp_path, planted):
+    arrays = {name: planted[name] for name in ("X_train", "y_train")}
+    np.savez(tmp_path / "a.npz", **arrays, groups=(patients := np.arange(400) % 40))
+    cbm("import", tmp_path / "a.npz", "--store", tmp_path / "store")
+    data = load_data(tmp_path / "store")
+    rows = [int(name.split("/")[1]) for name in Store(tmp_path / "store").rows["id"].to_pylist()]
+    train, test = np.split(patients[rows], [len(data.train)])
+    assert (len(test), set(train) & set(test)) == (80, set())
+    assert len(set(zip(data.train.groups, train, strict=True))) == len(set(data.train.groups)) == 32
+    divided = planted | {"groups_train": patients, "groups_test": 39 + np.arange(200)}
+    with pytest.raises(CbmError, match="The groups '39' are in more than one split"):
+        import_arrays(tmp_path / "other", divided)
+
+
 @pytest.mark.parametrize(
     ("change", "options", "message"),
     [
