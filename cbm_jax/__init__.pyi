@@ -51,14 +51,14 @@ from .runs.sweeps import sweep as sweep
 from .runs.verification import Verification as Verification
 from .runs.verification import verify as verify
 from .solver.cross_validation import CrossValidation as CrossValidation
+from .solver.cross_validation import Stability as Stability
 from .solver.cross_validation import cv_path as cv_path
+from .solver.cross_validation import stability as stability
 from .solver.head import Head as Head
 from .solver.nec import fit_at_nec as fit_at_nec
 from .solver.path import elastic_net_path as elastic_net_path
 from .solver.penalty import elastic_net_prox as elastic_net_prox
 from .solver.pure import elastic_net as elastic_net
-from .solver.resampling import Stability as Stability
-from .solver.resampling import stability as stability
 from .training import EpochReport as EpochReport
 
 __version__: str

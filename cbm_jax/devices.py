@@ -17,6 +17,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from cbm_jax.errors import CbmError
 
 ROWS = "rows"
+BY_ROWS: Any = PartitionSpec(ROWS)
+EVERYWHERE: Any = PartitionSpec()
 _CPU_BUDGET = 2**30
 
 
@@ -91,12 +93,17 @@ def place(piece: Callable[[int], Any], axis: int = 0) -> Any:
 
 def replicate(tree: Any) -> Any:
     """A copy on every device of arrays that every host holds."""
-    sharding = NamedSharding(mesh(), PartitionSpec())
+    sharding = NamedSharding(mesh(), EVERYWHERE)
 
     def copy(leaf: np.ndarray) -> jax.Array:
         return jax.make_array_from_callback(leaf.shape, sharding, lambda _: leaf)
 
     return jax.tree.map(lambda leaf: copy(np.asarray(leaf)), tree)
+
+
+def on_each_device(over: Mesh, function: Any, inputs: Any, outputs: Any) -> Any:
+    """`function`, run by each device on its part of arrays that are laid out as these say."""
+    return jax.shard_map(function, mesh=over, in_specs=inputs, out_specs=outputs, check_vma=False)
 
 
 def gather_hosts(array: np.ndarray) -> np.ndarray:

@@ -29,9 +29,9 @@ from cbm_jax.analyses.plan.hardware import Machine
 from cbm_jax.analyses.plan.tpu import COMPILER_ENVIRONMENT, bytes_a_chip, has_compiler, tpu_mesh
 from cbm_jax.methods import METHODS
 from cbm_jax.methods.base import LoopSettings
-from cbm_jax.solver.device.compiled import trace_round
+from cbm_jax.solver.device_rounds import trace_round
 from cbm_jax.training import Job
-from cbm_jax.training.lowering import resident_bytes, trace_training
+from cbm_jax.training.steps import resident_bytes, trace_training
 
 
 class Size(NamedTuple):
@@ -82,11 +82,11 @@ class _TrainingBegan(Exception):
 def first_job(data: cbm.ConceptData, method: str) -> Job:
     known = METHODS[method].settings.model_fields
     settings = {key: value for key, value in KEEP_EVERY_CONCEPT.items() if key in known}
-    with mock.patch("cbm_jax.training.loop.Team", side_effect=_TrainingBegan) as team:
+    with mock.patch("cbm_jax.training.loop.Trainer", side_effect=_TrainingBegan) as trainer:
         try:
             cbm.fit(data, method, val=data, **settings)
         except _TrainingBegan:
-            return team.call_args.args[0][0]
+            return trainer.call_args.args[0][0]
     raise RuntimeError(f"{method} did not train.")
 
 

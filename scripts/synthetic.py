@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 
 from cbm_jax import devices
 
@@ -37,7 +37,7 @@ def concept_logits(shape: Shape) -> tuple[jax.Array, np.ndarray]:
     means -= means.mean(axis=0)
     layer /= np.sqrt(np.square(means @ layer).mean(axis=0) + np.square(layer).sum(axis=0))
     y = np.arange(shape.rows) % classes
-    by_rows = NamedSharding(devices.mesh(), PartitionSpec(devices.ROWS))
+    by_rows = NamedSharding(devices.mesh(), devices.BY_ROWS)
 
     @partial(jax.jit, out_shardings=by_rows)
     def draw(means: jax.Array, layer: jax.Array, y: jax.Array) -> jax.Array:

@@ -41,17 +41,17 @@ class Stop(NamedTuple):
 def watch_work(set_attribute, begins):
     """Have `begins` called with "epoch" or "solution" before each that is computed."""
     from cbm_jax.solver.history import History
-    from cbm_jax.training.team import Team
+    from cbm_jax.training.loop import Trainer
 
-    def segments(team, *args, original=Team.segments):
+    def segments(trainer, *args, original=Trainer.segments):
         begins("epoch")
-        return original(team, *args)
+        return original(trainer, *args)
 
     def append(history, *args, original=History.append, **keywords):
         begins("solution")
         return original(history, *args, **keywords)
 
-    set_attribute(Team, "segments", segments)
+    set_attribute(Trainer, "segments", segments)
     set_attribute(History, "append", append)
 
 

@@ -18,8 +18,7 @@ from cbm_jax.methods.base import Trial
 from cbm_jax.methods.probe import best_probe
 from cbm_jax.metrics.anec import accuracies, anec, anec_record
 from cbm_jax.solver.head import Head
-from cbm_jax.theory.eigenbasis import Eigenbasis
-from cbm_jax.theory.error import error_in
+from cbm_jax.theory.error import Eigenbasis, error_in
 
 
 def error_study(

@@ -21,9 +21,8 @@ from cbm_jax.models.explanation import Linear, Names
 from cbm_jax.models.multilabel import even_odds
 from cbm_jax.models.sparse import ConceptModel
 from cbm_jax.models.sparse_parts import InterventionValues, Parts, as_scores
-from cbm_jax.solver.coefficient_path import CoefficientPath
 from cbm_jax.solver.head import Head
-from cbm_jax.solver.history import History
+from cbm_jax.solver.history import CoefficientPath, History
 from cbm_jax.solver.nec import heads_at_nec
 from cbm_jax.training.checkpoints import Checkpoints, fingerprint
 

@@ -15,7 +15,7 @@ from cbm_jax.metrics.multilabel import LabelScores
 from cbm_jax.models.explanation import Linear
 from cbm_jax.nn import ConceptLayer
 from cbm_jax.solver.head import Head
-from cbm_jax.solver.ridge import ridge_path
+from cbm_jax.solver.path import ridge_path
 
 _LAMBDAS = (1.0, 0.3, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4)
 _PATIENCE = 2

@@ -12,9 +12,8 @@ from cbm_jax.data.labels import as_labels
 from cbm_jax.data.table import Table
 from cbm_jax.errors import CbmError, some, warn
 from cbm_jax.metrics.ranking import rank
-from cbm_jax.solver.columns import in_order
 from cbm_jax.solver.head import Head
-from cbm_jax.solver.inputs import label_matrix, nec_targets
+from cbm_jax.solver.inputs import in_order, label_matrix, nec_targets
 from cbm_jax.solver.nec import NEC_TARGETS, heads_at_nec
 
 DEFAULT_NEC = 5

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from cbm_jax.data.origin import Json, Origin
-from cbm_jax.solver.coefficient_path import CoefficientPath
+from cbm_jax.solver.history import CoefficientPath
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

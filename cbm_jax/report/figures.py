@@ -18,7 +18,7 @@ from cbm_jax.report.lettering import save_figure, wrapped
 from cbm_jax.report.paths import draw_weights
 from cbm_jax.report.plots import BLUE, GREY, ORANGE, percent_axis
 from cbm_jax.report.survey import Survey
-from cbm_jax.solver.coefficient_path import CoefficientPath
+from cbm_jax.solver.history import CoefficientPath
 
 _MOST_NAMED_CLASSES = 40
 _SIDE = 480

@@ -17,9 +17,9 @@ from cbm_jax.errors import CbmError, some
 from cbm_jax.report.lettering import wrapped
 from cbm_jax.report.plots import GREY, PALETTE
 from cbm_jax.report.tables import percent, plain_table
-from cbm_jax.solver.coefficient_path import CoefficientPath
 from cbm_jax.solver.cross_validation import CrossValidation
 from cbm_jax.solver.head import Head
+from cbm_jax.solver.history import CoefficientPath
 
 _NAMED_WEIGHTS = 7
 _MEASURES = {"log_loss": "Held-out log loss", "error": "Held-out error"}

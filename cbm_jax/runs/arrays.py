@@ -24,10 +24,9 @@ from cbm_jax.report.plots import plot_anec
 from cbm_jax.runs import run_folder
 from cbm_jax.runs.checkpoints import UNFINISHED, resumable
 from cbm_jax.runs.claims import claimed
-from cbm_jax.solver.cross_validation import CrossValidation, cv_path
+from cbm_jax.solver.cross_validation import CrossValidation, Stability, cv_path, stability
 from cbm_jax.solver.inputs import label_matrix
 from cbm_jax.solver.path import elastic_net_path
-from cbm_jax.solver.resampling import Stability, stability
 from cbm_jax.training.checkpoints import Checkpoints
 
 _NAMES = ("X_train", "y_train", "X_test", "y_test")

@@ -19,7 +19,7 @@ from cbm_jax.models import FAMILIES
 from cbm_jax.models.base import Model
 from cbm_jax.models.provenance import Provenance
 from cbm_jax.runs import run_folder
-from cbm_jax.solver.coefficient_path import CoefficientPath
+from cbm_jax.solver.history import CoefficientPath
 
 _SETTINGS = ("method", "seed", "validation_share", "train", "head")
 

@@ -25,7 +25,7 @@ from cbm_jax.methods.base import Trial
 from cbm_jax.report.theory import plot_accuracy, plot_error
 from cbm_jax.runs.config import Config
 from cbm_jax.theory import feature_covariance, isotropic, power_law, spiked
-from cbm_jax.theory.eigenbasis import Eigenbasis
+from cbm_jax.theory.error import Eigenbasis
 from cbm_jax.theory.inputs import concept_counts, error_share, whole_number
 
 SPECTRA: dict[str, Callable[..., np.ndarray]] = {

@@ -3,9 +3,10 @@
 `docs/solver.md` describes the method. The files, from the bottom up:
 
 - `losses`, `penalty`, `solution`: the objective and its certificate.
-- `working_set`, `curvature`, `blocks`, `newton`, `momentum`, `step`: the parts of a round.
-- `device/` runs a round as one compiled call, and `host/` drives one step by step, on `native/`
-  kernels or XLA's.
+- `inputs`, `training_set`, `head`: what users hand over, and what they get back.
+- `working_set`, `step`: the parts of a round.
+- `device_rounds` runs a round as one compiled call on `device_rows`. `host_rounds` drives one step
+  by step, on `xla_passes` or the kernels in `native/`.
 - `problem` runs rounds until the certificate holds; `pure` does that inside `jit`.
-- `path`, `search`, `nec`, `folds`, `cross_validation`, `resampling`: which λ to solve at.
+- `path`, `nec`, `cross_validation`: which λ to solve at. `history` keeps what a search has solved.
 """

@@ -1,5 +1,11 @@
-"""Choosing λ and the L1 ratio by cross-validation, as glmnet does (Friedman et al. 2010)."""
+"""Fitting again with some rows left out, to choose the penalty or to see how firm a head is.
 
+`cv_path` chooses λ and the L1 ratio by cross-validation, as glmnet does (Friedman et al. 2010).
+`stability` counts how often each concept is chosen (Meinshausen and Bühlmann 2010). Whichever rows
+are left out, every class keeps some to be fitted on.
+"""
+
+import numbers
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -7,14 +13,20 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from cbm_jax import devices
-from cbm_jax.errors import CbmError
-from cbm_jax.solver.folds import assign_folds, group_of_rows
+from cbm_jax import devices, progress
+from cbm_jax.data.labels import encode_labels
+from cbm_jax.data.splits import stratified_fold, stratified_holdout
+from cbm_jax.errors import CbmError, NecWarning, some, warn
 from cbm_jax.solver.head import Head
-from cbm_jax.solver.inputs import Options, checked_lambdas, require_positive, training_set
+from cbm_jax.solver.inputs import checked_lambdas, nec_targets, require_positive
+from cbm_jax.solver.nec import MIN_RATIO, by_search, prune_head
 from cbm_jax.solver.path import descend, least_lambda, paper_lambdas
 from cbm_jax.solver.problem import Problem
 from cbm_jax.solver.solution import Solution
+from cbm_jax.solver.training_set import Options, TrainingSet
+
+NEVER_HELD_OUT = -1
+
 
 Measure = Literal["log_loss", "error"]
 
@@ -98,7 +110,7 @@ def cv_path(
         require_positive("l1_ratio", ratio, most=1)
     given = None if lambdas is None else checked_lambdas(lambdas)
     settings = Options(l1_ratio=ratios[0], tol=tol, **options)
-    data = training_set(X, y, settings)
+    data = TrainingSet.of(X, y, settings)
     fold = assign_folds(data, folds, group_of_rows(groups, len(data.table)), seed)
 
     # With each fold's rows side by side, passes on a CPU skip those that have no weight.
@@ -190,8 +202,145 @@ def _error(problem: Problem, held_out: np.ndarray) -> Callable[[Solution], float
         params, total = jax.device_get(solution.params), np.zeros(())
         for at, rows in data.table.batches(devices.host_share(len(data.table))):
             logits, targets = params.logits((rows - data.centre).T), data.targets[..., at]
-            wrong = abs((logits > 0) - targets) if data.multilabel else logits.argmax(0) != targets
-            total += (wrong * data.weights[..., at]).sum()
+            total += (data.loss.errors(logits, targets) * data.weights[..., at]).sum()
         return float(devices.gather_hosts(total).sum() / data.weights.sum())
 
     return share_wrong
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Stability:
+    """How often each class chose each concept.
+
+    Attributes:
+        frequency: classes × concepts, the share of the resamples in which that weight was not zero.
+            Near 1, the reason is firm. Concepts that stand in for each other share their frequency.
+        head: fitted in the same way on all rows. It names the classes and concepts.
+        resamples: how many there were.
+    """
+
+    frequency: np.ndarray = field(repr=False)
+    head: Head
+    resamples: int
+
+
+def stability(
+    X: Any,
+    y: Any,
+    nec: int | None = None,
+    *,
+    lam: float | None = None,
+    resamples: int = 20,
+    groups: Any = None,
+    seed: int = 0,
+    **options: Any,
+) -> Stability:
+    """Fit a head on random halves of the rows, and count how often each weight is used.
+
+    Of two concepts that nearly always come together, a sparse head picks one almost by chance.
+    This tells such reasons from firm ones. `options` are those of `elastic_net_path`.
+
+    Args:
+        nec: the number of weights a class in every head. It is 5 unless `lam` is given.
+        lam: in place of `nec`, the strength of the penalty.
+        resamples: how many halves. Each has half of every class.
+        groups: a name for each row, such as its patient's. A group is taken or left whole.
+        seed: for drawing the halves.
+
+    Examples:
+        >>> import numpy as np
+        >>> X = np.random.default_rng(0).normal(size=(300, 6))
+        >>> found = cbm.stability(X, X[:, :3].argmax(axis=1), nec=1, resamples=5)
+        >>> found.frequency[0].tolist()
+        [1.0, 0.0, 0.0, 0.0, 0.0, 0.0]
+    """
+    if nec is not None and lam is not None:
+        raise CbmError("Give nec or lam, not both.")
+    if not isinstance(resamples, numbers.Integral) or resamples < 2:
+        raise CbmError(f"resamples must be a whole number from 2 up, but is {resamples!r}.")
+    if lam is not None:
+        require_positive("lam", lam)
+    if np.ndim(nec):
+        raise CbmError(f"nec must be one number here, but is {nec!r}.")
+    (target,) = nec_targets(5 if nec is None else nec)
+    settings = Options(**options)
+    data = TrainingSet.of(X, y, settings)
+    group = group_of_rows(groups, len(data.table))
+
+    def fit(problem: Problem) -> Head:
+        if lam is not None:
+            return problem.head(next(descend(problem, [lam])))
+        count = target * len(problem.classes)
+        return prune_head(
+            problem, next(by_search(problem, [count], MIN_RATIO * problem.lam_max)), target
+        )
+
+    problem = Problem(data, settings)
+    head, counts, sparsest = fit(problem), np.zeros(problem.free.shape), np.inf
+    with progress.track("Resampling", resamples) as advance:
+        for own_seed in np.random.SeedSequence(seed).generate_state(resamples).tolist():
+            resampled = fit(problem.reweighted(half_of_rows(data, group, own_seed)))
+            counts += resampled.weight != 0
+            sparsest = min(sparsest, resampled.nec)
+            advance(1)
+    if lam is None and min(sparsest, head.nec) < target:
+        warn(
+            f"NEC {target} was not always reached: one head has {min(sparsest, head.nec):.2f} "
+            "concepts a class. Ask for a smaller NEC.",
+            NecWarning,
+        )
+    return Stability(frequency=counts / resamples, head=head, resamples=resamples)
+
+
+def group_of_rows(groups: Any, rows: int) -> np.ndarray | None:
+    return None if groups is None else encode_labels(groups, rows, "groups")[1]
+
+
+def assign_folds(data: TrainingSet, folds: Any, groups: np.ndarray | None, seed: int) -> np.ndarray:
+    """Each row's fold, counted from 0. `folds` is their number, or a name for each row's."""
+    rows = len(data.table)
+    if np.ndim(folds):
+        if groups is not None:
+            raise CbmError("folds already names each row's fold. Leave out groups.")
+        fold = encode_labels(folds, rows, "folds")[1].astype(np.int64)
+        count = int(fold.max()) + 1
+    elif isinstance(folds, numbers.Integral) and (count := int(folds)) >= 2:
+        fold, strata = np.full(rows, NEVER_HELD_OUT), data.loss.strata(data.targets)
+        for index in range(count):
+            fold[stratified_fold(strata, index, count, seed, groups)] = index
+    else:
+        raise CbmError(f"folds must be 2 or more, or name a fold for each row, but is {folds!r}.")
+
+    for index in range(count):
+        fold[_indispensable(data, fold == index, groups)] = NEVER_HELD_OUT
+    filled = np.unique(fold[(fold != NEVER_HELD_OUT) & (data.row_weights() > 0)])
+    if len(filled) < 2:
+        raise CbmError(
+            "Fewer than two folds have rows that can be held out. Each class needs rows in "
+            "several folds, and with groups, in several groups."
+        )
+    if len(filled) < count:
+        warn(f"Only {len(filled)} of the {count} folds have rows that can be held out.")
+    tested_in = sum(data.reweighted(fold == index).frequencies() != 0 for index in filled)
+    if not np.ndim(folds) and len(rare := data.classes[tested_in < len(filled)]):
+        warn(
+            f"The class {some(rare.tolist())} is too rare to be held out in each of {len(filled)} "
+            "folds, so the curve says little about it. Use fewer folds, or more examples."
+        )
+    elif len(untested := data.classes[tested_in == 0]):
+        warn(f"The class {some(untested.tolist())} lies in one fold, so it is never held out.")
+    return np.where(np.isin(fold, filled), np.searchsorted(filled, fold), NEVER_HELD_OUT)
+
+
+def half_of_rows(data: TrainingSet, groups: np.ndarray | None, seed: int) -> np.ndarray:
+    """Marks a random half of each class's rows, or of its groups."""
+    left_out = stratified_holdout(data.loss.strata(data.targets), 0.5, seed, groups)
+    return ~left_out | _indispensable(data, left_out, groups)
+
+
+def _indispensable(
+    data: TrainingSet, left_out: np.ndarray, groups: np.ndarray | None
+) -> np.ndarray:
+    """Those of the rows `left_out` that the loss cannot do without, with their groups."""
+    needed = data.loss.indispensable(data.targets, data.weights, ~left_out)
+    return needed if groups is None else np.isin(groups, groups[needed])

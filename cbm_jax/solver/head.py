@@ -10,12 +10,13 @@ import numpy as np
 
 from cbm_jax.data.table import Table
 from cbm_jax.errors import CbmError
-from cbm_jax.solver.columns import in_order
-from cbm_jax.solver.either import AnyArray, namespace
-from cbm_jax.solver.losses import Loss, Sigmoids, Softmax
+from cbm_jax.solver.arrays import AnyArray
+from cbm_jax.solver.inputs import in_order
+from cbm_jax.solver.losses import Loss, choose_loss
 
 _EVIDENCE = ("lam", "l1_ratio", "kkt", "converged", "steps", "source_nec")
 _LEAVES = ("weight", "bias", *_EVIDENCE)
+_STATIC = ("variant", "concepts", "multilabel", "own_loss")
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -43,6 +44,7 @@ class Head:
             matched by name.
         multilabel: whether each row of `weight` is a yes-or-no label of its own. `classes` are
             then in the order of the labels' columns.
+        own_loss: the loss, if the head was fitted with neither the softmax nor sigmoids.
     """
 
     weight: np.ndarray = field(repr=False)
@@ -57,6 +59,7 @@ class Head:
     variant: tuple[str, ...] = ()
     concepts: tuple[str, ...] | None = field(default=None, repr=False)
     multilabel: bool = False
+    own_loss: Loss | None = field(default=None, repr=False)
 
     @property
     def nec(self) -> float:
@@ -74,28 +77,19 @@ class Head:
 
     def predict_proba(self, X: Any) -> AnyArray:
         """Rows × classes: the softmax of the logits or, with `multilabel`, each one's sigmoid."""
-        loss: Loss = Sigmoids() if self.multilabel else Softmax()
-        return _joined(loss.probabilities(logits.T).T for logits in self._logit_batches(X))
+        return _joined(self._loss.probabilities(logits.T).T for logits in self._logit_batches(X))
 
     def predict(self, X: Any) -> AnyArray:
         """The label of each row's largest logit.
 
         With `multilabel` it is rows × labels, true where the probability is above one half.
         """
-        if self.multilabel:
-            return self.logits(X) > 0
-        best = _joined(logits.argmax(axis=-1) for logits in self._logit_batches(X))
-        if self.classes.dtype.kind in "biu" and np.can_cast(self._label_type(), np.int32):
-            return namespace(best).asarray(self.classes)[best]
-        if isinstance(best, jax.core.Tracer):
-            raise CbmError(
-                "JAX cannot hold these labels. Inside jit or vmap, take logits(X).argmax(-1), "
-                "which indexes `classes`."
-            )
-        return self.classes[np.asarray(best)]
+        decisions = _joined(self._loss.decide(logits.T).T for logits in self._logit_batches(X))
+        return self._loss.as_labels(decisions, self.classes)
 
-    def _label_type(self) -> np.dtype:
-        return np.result_type(*map(np.min_scalar_type, (self.classes.min(), self.classes.max())))
+    @property
+    def _loss(self) -> Loss:
+        return choose_loss(self.multilabel, self.own_loss)
 
     def _logit_batches(self, X: Any) -> Iterator[AnyArray]:
         if self.weight.ndim != 2:
@@ -124,19 +118,13 @@ class Head:
     def tree_flatten_with_keys(self) -> tuple[list[Any], tuple[Any, ...]]:
         leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _LEAVES]
         classes = np.asarray(self.classes)
-        labels = tuple(classes.tolist()), classes.dtype
-        return leaves, (labels, self.variant, self.concepts, self.multilabel)
+        static = (getattr(self, name) for name in _STATIC)
+        return leaves, (tuple(classes.tolist()), classes.dtype, *static)
 
     @classmethod
     def tree_unflatten(cls, static: tuple[Any, ...], leaves: Any) -> Self:
-        labels, variant, concepts, multilabel = static
-        return cls(
-            **dict(zip(_LEAVES, leaves, strict=True)),
-            classes=np.array(*labels),
-            variant=variant,
-            concepts=concepts,
-            multilabel=multilabel,
-        )
+        fields = dict(zip(_LEAVES + _STATIC, (*leaves, *static[2:]), strict=True))
+        return cls(classes=np.array(*static[:2]), **fields)
 
 
 def _joined(batches: Iterator[AnyArray]) -> AnyArray:

@@ -1,12 +1,64 @@
 """Every solution that a search has passed: for resuming it, and for drawing its path."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from scipy.sparse import csr_array, vstack
 
-from cbm_jax.solver.coefficient_path import CoefficientPath
-from cbm_jax.solver.solution import Caution, Params, Solution, Summary
+from cbm_jax.solver.solution import Params, Safeguards, Solution, Summary
+
+
+class CoefficientPath(NamedTuple):
+    lambdas: np.ndarray  # falling
+    weights: csr_array  # a row for each λ, which holds classes × concepts flattened
+    classes: int
+
+    @classmethod
+    def of(cls, solutions: Iterable[tuple[float, np.ndarray]]) -> Self:
+        """From pairs of λ and weights. Of two at the same λ, the later one is kept."""
+        rows, classes = {}, 0
+        for lam, weight in solutions:
+            rows[float(lam)], classes = csr_array(np.reshape(weight, (1, -1))), len(weight)
+        lambdas = sorted(rows, reverse=True)
+        return cls(np.array(lambdas), vstack([rows[lam] for lam in lambdas], "csr"), classes)
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, Any]) -> Self:
+        lambdas, (classes, concepts) = np.asarray(arrays["lambdas"]), arrays["shape"].tolist()
+        entries = arrays["values"], arrays["places"], arrays["starts"]
+        return cls(lambdas, csr_array(entries, (len(lambdas), classes * concepts)), classes)
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        return {
+            "lambdas": self.lambdas,
+            "shape": np.array([self.classes, self.concepts]),
+            "values": self.weights.data,
+            "places": self.weights.indices,
+            "starts": self.weights.indptr,
+        }
+
+    @property
+    def concepts(self) -> int:
+        return self.weights.shape[1] // self.classes
+
+    @property
+    def nec(self) -> np.ndarray:
+        return np.diff(self.weights.indptr) / self.classes
+
+    def curves(self, label: int | None = None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The class, concept and values by λ of each weight that is ever used, or of one class's.
+
+        The weights are in the order of their largest size, from the top.
+        """
+        places = np.unique(self.weights.indices)
+        if label is not None:
+            places = places[places // self.concepts == label]
+        values = self.weights[:, places].toarray().T
+        order = np.argsort(-abs(values).max(axis=1), kind="stable")
+        classes, concepts = np.divmod(places[order], self.concepts)
+        return classes, concepts, values[order]
+
 
 _Entry = dict[str, np.ndarray]
 
@@ -49,7 +101,7 @@ class History:
         on_path = (entry for entry in self._entries if not entry["restricted"])
         return CoefficientPath.of((float(entry["lam"]), _weight(entry)) for entry in on_path)
 
-    def replay(self, lam: float) -> tuple[Solution, Caution] | None:
+    def replay(self, lam: float) -> tuple[Solution, Safeguards] | None:
         """The next solution of the earlier attempt, if that attempt was at this λ too."""
         if self._next < len(self) and self._entries[self._next]["lam"] != lam:
             del self._entries[self._next :]
@@ -65,9 +117,9 @@ class History:
             steps=int(entry["steps"]),
             finished_bias=entry.get("finished_bias"),
         )
-        return solution, Caution(*entry["caution"].tolist())
+        return solution, Safeguards(*entry["caution"].tolist())
 
-    def append(self, solution: Solution, caution: Caution, restricted: bool) -> None:
+    def append(self, solution: Solution, safeguards: Safeguards, restricted: bool) -> None:
         """`restricted` solutions are those on a fixed support, which lie off the path."""
         weight, bias = map(np.asarray, solution.params)
         places = np.union1d(np.flatnonzero(weight), [0])
@@ -81,7 +133,7 @@ class History:
             "kkt": solution.kkt,
             "steps": solution.steps,
             "finished_bias": solution.finished_bias,
-            "caution": np.array(caution, int),
+            "caution": np.array(safeguards, int),
             "restricted": restricted,
         }
         self._entries.append({k: np.asarray(v) for k, v in entry.items() if v is not None})

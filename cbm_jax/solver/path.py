@@ -1,18 +1,25 @@
-"""The regularisation path."""
+"""The regularisation path: of the elastic net, and of the dense ridge penalty for linear probes."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import scipy.optimize
 
 from cbm_jax.data.limits import require_memory
+from cbm_jax.data.table import Table
 from cbm_jax.solver.head import Head
-from cbm_jax.solver.inputs import ClassWeight, Options, checked_lambdas
+from cbm_jax.solver.inputs import ClassWeight, checked_lambdas
 from cbm_jax.solver.problem import Problem
-from cbm_jax.solver.solution import Solution
+from cbm_jax.solver.solution import Params, Solution
+from cbm_jax.solver.training_set import Options, TrainingSet
+from cbm_jax.solver.xla_passes import ShardedRows, loss_and_gradient
 
 LONGEST_STRIDE = 0.5  # the smallest ratio of one λ to the last that keeps a warm start warm
 _LEAST_L1 = 0.1 / 2**15  # λ × l1_ratio at the end of the path in VLG-CBM's code
+
+_RIDGE_TOL = 0.1
+_RIDGE_MAX_ITER = 1000
 
 
 def elastic_net_path(
@@ -111,3 +118,45 @@ def descend(
         while lam < LONGEST_STRIDE * (last := min(solution.lam, problem.lam_max)):
             solution = problem.solve(solution, LONGEST_STRIDE * last, rough=True)
         yield (solution := problem.solve(solution, lam))
+
+
+def ridge_path(
+    table: Table, y: np.ndarray, lambdas: Iterable[float], **target: Any
+) -> Iterator[Head]:
+    """A head at each λ in turn, by warm-started L-BFGS. The columns should be standardised.
+
+    `target` names the kind of target, as `multilabel` or `own_loss` of `Options` do.
+    """
+    data = TrainingSet.of(table, y, Options(**target))
+    rows, classes = ShardedRows(data), data.classes
+
+    def unpack(flat: np.ndarray) -> Params:
+        matrix = flat.reshape(len(classes), -1).astype(table.dtype)
+        return Params(matrix[:, :-1], matrix[:, -1])
+
+    def objective(flat: np.ndarray, lam: float) -> tuple[float, np.ndarray]:
+        params = unpack(flat)
+        loss, gradient = rows.total(loss_and_gradient, params)
+        slope = np.column_stack([gradient.weight + lam * params.weight, gradient.bias])
+        return float(loss) + lam / 2 * np.square(params.weight, dtype=float).sum(), slope.ravel()
+
+    flat = np.zeros(len(classes) * (table.width + 1))
+    for lam in lambdas:
+        options = {"gtol": _RIDGE_TOL * lam, "ftol": 0, "maxiter": _RIDGE_MAX_ITER}
+        result = scipy.optimize.minimize(
+            objective, flat, args=(lam,), jac=True, method="L-BFGS-B", options=options
+        )
+        flat, kkt = result.x, float(abs(result.jac).max() / lam)
+        weight, bias = unpack(flat)
+        yield Head(
+            weight=weight,
+            bias=(bias - weight @ data.mean).astype(bias.dtype),  # the rows are centred
+            classes=classes,
+            lam=lam,
+            l1_ratio=0.0,
+            kkt=kkt,
+            converged=kkt <= _RIDGE_TOL,
+            steps=result.nit,
+            source_nec=float(table.width),
+            **target,
+        )

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from cbm_jax.errors import CbmError
-from cbm_jax.solver.either import AnyArray, namespace
+from cbm_jax.solver.arrays import AnyArray, namespace
 
 _GROUP_ITERATIONS = 6
 
@@ -38,7 +38,7 @@ class Penalty:
         """What the L1 term measures."""
         return abs(weight)
 
-    def urge(self, gradient: AnyArray) -> AnyArray:
+    def pull(self, gradient: AnyArray) -> AnyArray:
         """How hard the loss pulls on a weight at zero. Beyond `l1·factor`, the weight leaves."""
         return self.size(self._feasible(-gradient))
 
@@ -51,7 +51,7 @@ class Penalty:
         """Each weight's distance from optimality, given the loss's `gradient`."""
         xp = namespace(weight, gradient)
         off_zero = gradient + self.factor * (self.l2 * weight + self.l1 * xp.sign(weight))
-        at_zero = xp.maximum(self.urge(gradient) - self.l1 * self.factor, 0)
+        at_zero = xp.maximum(self.pull(gradient) - self.l1 * self.factor, 0)
         return xp.where(weight != 0, abs(off_zero), at_zero)
 
     def _feasible(self, direction: AnyArray) -> AnyArray:
@@ -94,7 +94,7 @@ class GroupPenalty(Penalty):
         direction = weight / xp.where(norm > 0, norm, 1)
         slope = gradient + self.factor * (self.l2 * weight + self.l1 * direction)
         off_zero = self.size(xp.where(weight != 0, slope, self._feasible(-slope)))
-        at_zero = xp.maximum(self.urge(gradient) - self.l1 * self.factor, 0)
+        at_zero = xp.maximum(self.pull(gradient) - self.l1 * self.factor, 0)
         return xp.where(norm > 0, off_zero, at_zero)
 
 

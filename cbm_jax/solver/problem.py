@@ -1,6 +1,11 @@
-"""Solving at one λ: round after round, until the certificate holds."""
+"""Solving at one λ: round after round, until the certificate holds.
+
+`rounds_for` chooses how the rounds run. Where their float32 is too coarse to be trusted, NumPy
+works the certificate out again in float64.
+"""
 
 import math
+import os
 import time
 from copy import copy
 from dataclasses import replace
@@ -10,16 +15,19 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from cbm_jax import progress
+from cbm_jax import devices, progress
 from cbm_jax.errors import CbmError, ConvergenceWarning, warn
-from cbm_jax.solver import float64
-from cbm_jax.solver.backends import rounds_for
+from cbm_jax.solver.device_rounds import DeviceRounds
+from cbm_jax.solver.device_rows import fits
 from cbm_jax.solver.head import Head
 from cbm_jax.solver.history import History
-from cbm_jax.solver.inputs import Options, penalty_factors, training_set
+from cbm_jax.solver.host_rounds import HostRounds
+from cbm_jax.solver.native import library
+from cbm_jax.solver.native.passes import NativePasses
 from cbm_jax.solver.penalty import GroupPenalty, Penalty
-from cbm_jax.solver.solution import Gauge, Params, Point, Solution, Summary
-from cbm_jax.solver.training_set import TrainingSet
+from cbm_jax.solver.solution import Criterion, Params, Point, Rounds, Solution, Summary
+from cbm_jax.solver.training_set import Options, TrainingSet, penalty_factors
+from cbm_jax.solver.xla_passes import XlaPasses
 
 # Stop a little inside the tolerance, so that a judge with more bits agrees.
 MARGIN = 0.95
@@ -35,6 +43,8 @@ _SUSPECT_STEPS = 20
 _MOST_EFFORT = 64
 _SECONDS_OF_SILENCE = 4.0
 _LARGEST_ROUNDED_SHIFT = 16  # a bias that must undo more than this of the columns' means is float64
+
+_MOST_NEWTON_STEPS = 4
 
 
 class Problem:
@@ -61,7 +71,7 @@ class Problem:
 
     @classmethod
     def of(cls, X: Any, y: Any, options: Options, history: History | None = None) -> Self:
-        return cls(training_set(X, y, options), options, history)
+        return cls(TrainingSet.of(X, y, options), options, history)
 
     def reweighted(self, factors: np.ndarray) -> Self:
         """With each row's weight times its factor. X and the compiled code are shared.
@@ -96,15 +106,15 @@ class Problem:
         """Any parameters of the centred problem, as a start for `solve`."""
         return self._judged(self.rounds.evaluate(params), lam)._replace(kkt=np.inf)
 
-    def urge(self, solution: Solution) -> np.ndarray:
+    def pull(self, solution: Solution) -> np.ndarray:
         """How hard the loss pulls on each weight that is free."""
         gradient = np.asarray(self._point(solution).gradient.weight)
-        return jax.device_get(self.penalty(1)).urge(gradient) * self.free
+        return jax.device_get(self.penalty(1)).pull(gradient) * self.free
 
     def entry_lambdas(self) -> np.ndarray:
         """For each concept, the λ at which it would enter if no other did. Zero if it never can."""
         penalised = self.free & ~self.forced
-        pull = self.urge(self.null) * penalised / np.where(penalised, self._factor, 1)
+        pull = self.pull(self.null) * penalised / np.where(penalised, self._factor, 1)
         return pull.max(axis=0).astype(float) / self.options.l1_ratio
 
     def solve(
@@ -112,7 +122,7 @@ class Problem:
     ) -> Solution:
         """The solution at `lam`. A `rough` one, from a round or two, has about the right NEC."""
         if self._history is not None and (replayed := self._history.replay(lam)):
-            solution, self.rounds.caution = replayed
+            solution, self.rounds.safeguards = replayed
             return solution
         penalty, point = self.penalty(lam, support), self._point(start)
         summary, steps = start.summary, start.steps if start.lam == lam else 0
@@ -126,7 +136,7 @@ class Problem:
         else:
             solution = self._exactly(solution, penalty, is_new=start.lam != lam)
         if self._history is not None:
-            self._history.append(solution, self.rounds.caution, restricted=support is not None)
+            self._history.append(solution, self.rounds.safeguards, restricted=support is not None)
         return solution
 
     def head(self, solution: Solution) -> Head:
@@ -143,7 +153,8 @@ class Problem:
             source_nec=solution.nonzeros / len(self.classes),
             variant=self.options.variant,
             concepts=self.data.concepts,
-            multilabel=self.data.multilabel,
+            multilabel=self.options.multilabel,
+            own_loss=self.options.own_loss,
         )
 
     def warn_unless_converged(self, solution: Solution) -> None:
@@ -228,8 +239,8 @@ class Problem:
             self._point(start), start.summary, penalty, goal * start.lam, most, carried
         )
         if steps >= _SUSPECT_STEPS and damping > _SUSPECT_DAMPING:
-            effort = min(4 * self.rounds.caution.effort, _MOST_EFFORT)
-            self.rounds.caution = self.rounds.caution._replace(effort=effort)
+            effort = min(4 * self.rounds.safeguards.effort, _MOST_EFFORT)
+            self.rounds.safeguards = self.rounds.safeguards._replace(effort=effort)
         kkt = float(summary.violation) / start.lam
         steps = start.steps + max(steps, kkt > goal)  # so that even empty rounds come to an end
         end = Solution(point.params, point, summary, start.lam, kkt, steps)
@@ -241,10 +252,10 @@ class Problem:
 
     def _certified(self, solution: Solution, penalty: Penalty, reached_goal: bool) -> Solution:
         """With the `kkt` of the problem as given, wherever the rounds' own may differ from it."""
-        if Gauge.for_steps(self.moments).is_certificate and not self._is_noisy(solution):
+        if Criterion.for_steps(self.moments).is_certificate and not self._is_noisy(solution):
             return solution
         goal = MARGIN * self.options.tol * solution.lam
-        violation, bias = float64.certify(
+        violation, bias = _certify_in_float64(
             self.data, self.uncentred(solution), jax.device_get(penalty), goal, reached_goal
         )
         return solution._replace(kkt=violation / solution.lam, finished_bias=bias)
@@ -258,7 +269,7 @@ class Problem:
 
     def _is_too_far(self, solution: Solution) -> bool:
         """Whether X is so far from zero that no bias in float64 is sure to pass the certificate."""
-        doubt = float64.resolution(self.data, np.asarray(solution.params.weight))
+        doubt = _float64_doubt(self.data, np.asarray(solution.params.weight))
         return doubt * math.sqrt(len(self.data.table)) > self.options.tol * solution.lam
 
     def _advice(self, solution: Solution) -> str:
@@ -283,3 +294,66 @@ class Problem:
             f"The solution at λ = {solution.lam:.3g} did not converge: its kkt is "
             f"{solution.kkt:.3g} and tol is {self.options.tol:g}. {fix}"
         )
+
+
+def rounds_for(data: TrainingSet) -> Rounds:
+    """By the device that JAX has, unless `CBM_JAX_SOLVER` says otherwise."""
+    path = os.environ.get("CBM_JAX_SOLVER") or ("cpu" if devices.on_cpu() else "accelerator")
+    if path not in ("accelerator", "cpu"):
+        raise CbmError(f"CBM_JAX_SOLVER is {path!r}. Set it to accelerator or cpu, or unset it.")
+    if path == "accelerator":
+        return DeviceRounds(data) if fits(data) else HostRounds(data, XlaPasses(data))
+    if data.loss.kernel and data.table.dtype == np.float32 and devices.mesh().size == 1:
+        if library.chosen():
+            return HostRounds(data, NativePasses(data))
+        library.announce_if_not_built()
+    return HostRounds(data, XlaPasses(data))
+
+
+def _certify_in_float64(
+    data: TrainingSet, params: Params, penalty: Penalty, goal: float, finish_bias: bool
+) -> tuple[float, np.ndarray]:
+    """The largest violation at `params`, which are for X as given, and the bias that has it.
+
+    With `finish_bias`, Newton's method moves the bias alone until the violation is within `goal`.
+    A bias that it moved is float64, since rounding it would undo that.
+    """
+    criterion, weight = Criterion.certificate(data.mean), params.weight.astype(float)
+    bias, best, shift = params.bias, (np.inf, params.bias), weight @ data.mean
+    doubt = _float64_doubt(data, weight)
+    for _ in range(1 + finish_bias * _MOST_NEWTON_STEPS):
+        centred = Params(weight, bias + shift)
+        gradient, hessian = _derivatives(data, centred, finish_bias)
+        violation = float(criterion.violation(centred, gradient, penalty)) + doubt
+        if violation < best[0]:
+            best = violation, bias
+        if violation <= goal or violation > best[0] or not finish_bias:
+            break
+        bias = bias - np.linalg.lstsq(hessian, gradient.bias)[0]
+    return best
+
+
+def _float64_doubt(data: TrainingSet, weight: np.ndarray) -> float:
+    """How far rounding in float64 leaves a gradient in doubt, for X as given.
+
+    A logit is a small difference of terms as large as the columns' means, and its error enters a
+    weight's gradient times such a mean again. The rows' errors are independent.
+    """
+    size = abs(data.mean)
+    error = np.finfo(float).eps * (abs(weight) @ size).max()
+    return float(error * size.max() / np.sqrt(len(data.table)))
+
+
+def _derivatives(data: TrainingSet, params: Params, second: bool) -> tuple[Params, np.ndarray]:
+    """On the centred rows, the loss's gradient and, if `second`, its Hessian in the biases."""
+    classes = len(params.bias)
+    sums = [np.zeros(params.weight.shape), np.zeros(classes), np.zeros((classes, classes))]
+    for at, x in data.centred_batches():
+        logits, weights = params.logits(x.T), data.weights[..., at]
+        residual = data.loss.value_and_residual(logits, data.targets[..., at], weights)[1]
+        sums[0] += residual @ x
+        sums[1] += residual.sum(axis=1)
+        if second:
+            sums[2] += data.loss.bias_hessian(logits, weights)
+    weight, bias, hessian = (devices.gather_hosts(part).sum(axis=0) for part in sums)
+    return Params(weight, bias), hessian

@@ -11,17 +11,17 @@ from jaxtyping import Array
 
 from cbm_jax.data.table import Moments, Table
 from cbm_jax.errors import CbmError
-from cbm_jax.solver.curvature import sample_size
-from cbm_jax.solver.device.round import MOST_STEPS, Request, RoundSize, run_round
-from cbm_jax.solver.device.rows import Blocks, DeviceRows
+from cbm_jax.solver.device_rounds import MOST_STEPS, RoundLimits, RoundSize, run_round
+from cbm_jax.solver.device_rows import Blocks, DeviceRows
 from cbm_jax.solver.head import Head
 from cbm_jax.solver.inputs import require_positive
 from cbm_jax.solver.losses import Softmax
-from cbm_jax.solver.momentum import FIRST_DAMPING
 from cbm_jax.solver.path import LONGEST_STRIDE
 from cbm_jax.solver.penalty import Penalty
 from cbm_jax.solver.problem import MARGIN
-from cbm_jax.solver.solution import Gauge, Params, Point
+from cbm_jax.solver.solution import Criterion, Params, Point
+from cbm_jax.solver.step import FIRST_DAMPING
+from cbm_jax.solver.working_set import sample_size
 
 _APPROACH_STEPS = 6  # at each λ on the way down to the one asked for
 _UNUSUAL_SCALE_MARGIN = 0.5  # finishing the bias moves the weights' gradient too
@@ -155,7 +155,7 @@ def _solve(
     blocks, loss = Blocks.of(len(X), max(X.shape[1], n_classes)), Softmax()
     rounded = blocks.rounded(X, centre)
     rows = DeviceRows(X, centre, rounded, *blocks.arrange(y, weights), loss)
-    frequencies, gauge = loss.frequencies(y, weights, n_classes), Gauge.for_steps(moments)
+    frequencies, criterion = loss.frequencies(y, weights, n_classes), Criterion.for_steps(moments)
 
     def penalty_at(lam: Array) -> Penalty:
         return Penalty(lam * l1_ratio, lam * (1 - l1_ratio))
@@ -163,15 +163,15 @@ def _solve(
     def shift(weight: Array) -> Array:
         return (weight * moments.mean).sum(axis=1)
 
-    margin = jnp.where(gauge.is_certificate, MARGIN, _UNUSUAL_SCALE_MARGIN)
+    margin = jnp.where(criterion.is_certificate, MARGIN, _UNUSUAL_SCALE_MARGIN)
     goal = jnp.minimum(1, 2 * l1_ratio) * margin * tol * lam
     size = RoundSize(capacity, sample_size(capacity, _EFFORT))
 
     def next_round(last: _Progress) -> _Progress:
         here = jnp.maximum(lam, LONGEST_STRIDE * last.lam)
         most = jnp.where(here < last.lam, _APPROACH_STEPS, MOST_STEPS)
-        request = Request(goal, jnp.minimum(most, max_iter - last.steps), last.damping)
-        point, report = run_round(rows, moments, last.point, penalty_at(here), request, size)
+        limits = RoundLimits(goal, jnp.minimum(most, max_iter - last.steps), last.damping)
+        point, report = run_round(rows, moments, last.point, penalty_at(here), limits, size)
         steps = last.steps + jnp.maximum(report.steps, here > lam)
         # A round with nothing to do is one whose slots are full while weights wait to enter.
         settled = ~(report.summary.violation > goal) | (report.steps == 0)
@@ -189,9 +189,9 @@ def _solve(
     first = _Progress(start, start_lam, jnp.int32(0), dtype(FIRST_DAMPING), ~is_valid)
     end = jax.lax.while_loop(lambda progress: ~progress.finished, next_round, first)
 
-    point = jax.lax.cond(gauge.is_certificate, lambda point: point, rows.finish_bias, end.point)
+    point = jax.lax.cond(criterion.is_certificate, lambda point: point, rows.finish_bias, end.point)
     weight, bias = point.params.weight, point.params.bias - shift(point.params.weight)
-    certificate = Gauge.certificate(moments.mean)
+    certificate = Criterion.certificate(moments.mean)
     violation = certificate.violation(point.params, point.gradient, penalty_at(lam))
     # Rounding the bias moves its gradient, and with it the weights' if X is far from centred.
     size_of_terms = jnp.linalg.norm(jnp.column_stack([weight * moments.mean, bias]), axis=1)

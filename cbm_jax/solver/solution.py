@@ -1,6 +1,6 @@
 """Points of the problem, and how far from optimal they are.
 
-Inside the solver X is centred, which changes only the bias. `Gauge` reads the optimality
+Inside the solver X is centred, which changes only the bias. `Criterion` reads the optimality
 conditions of the problem as it was given from the gradient of the centred one.
 """
 
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 
 from cbm_jax.data.table import Moments
-from cbm_jax.solver.either import AnyArray, namespace
+from cbm_jax.solver.arrays import AnyArray, namespace
 from cbm_jax.solver.penalty import Penalty
 
 # X is well scaled if its largest deviation is at least 1 / this, and no mean is this many of them.
@@ -35,7 +35,7 @@ class Point(NamedTuple):
     gradient: Params
 
 
-class Gauge(NamedTuple):
+class Criterion(NamedTuple):
     """The measure by which steps stop.
 
     For well-scaled X it is the certificate. Otherwise the certificate asks far more of the bias
@@ -79,7 +79,7 @@ class Summary(NamedTuple):
         weight, bias = point.params
         counts = (weight != 0).sum(axis=1)
         terms = (abs(weight) * (abs(moments.mean) + moments.std)).sum(axis=1)
-        violation = Gauge.for_steps(moments).violation(point.params, point.gradient, penalty)
+        violation = Criterion.for_steps(moments).violation(point.params, point.gradient, penalty)
         return cls(violation, counts.sum(), counts.max(), (terms + abs(bias)).max())
 
 
@@ -99,7 +99,7 @@ class Solution(NamedTuple):
         return int(self.summary.nonzeros)
 
 
-class Caution(NamedTuple):
+class Safeguards(NamedTuple):
     """Which shortcuts have proved unsafe on a problem. It only ever grows along a path."""
 
     effort: int = 1  # multiplies the rows that the curvature is estimated from
@@ -115,7 +115,7 @@ class Schedule(NamedTuple):
     later: int
 
 
-class Outcome(NamedTuple):
+class RoundResult(NamedTuple):
     """Of one round."""
 
     point: Point
@@ -129,7 +129,7 @@ class Rounds(Protocol):
     """A way to run rounds: steps on one working set and one curvature, then a dense pass."""
 
     schedule: Schedule
-    caution: Caution
+    safeguards: Safeguards
 
     def evaluate(self, params: Params) -> Point:
         """One pass over all rows, in full precision."""
@@ -139,7 +139,7 @@ class Rounds(Protocol):
 
     def run(
         self, start: Point, known: Summary, penalty: Penalty, goal: float, most: int, carried: Any
-    ) -> Outcome:
+    ) -> RoundResult:
         """Up to `most` steps; fewer if no violation on the working set is above `goal`."""
 
     def keep(self, array: AnyArray) -> AnyArray:

@@ -3,8 +3,8 @@
 `docs/audit.md` gives the formulas.
 """
 
-from cbm_jax.theory.covariances import feature_covariance, isotropic, power_law, spiked
 from cbm_jax.theory.error import RandomCblError, concepts_needed, random_cbl_error
+from cbm_jax.theory.inputs import feature_covariance, isotropic, power_law, spiked
 
 __all__ = [
     "RandomCblError",

@@ -1,26 +1,38 @@
 """The compiled part of training: a segment's updates, its validation loss, and the best so far.
 
 Each loop here has a length that is known when it is compiled, and no branch, so an accelerator
-runs a whole segment without asking the host anything.
+runs a whole segment without asking the host anything. `trace_training` gives the same program for
+devices that need not be present, at a size that need not fit here.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from cbm_jax import devices
-from cbm_jax.training.examples import gather
-from cbm_jax.training.job import Loss, Optimizer, Precision
-from cbm_jax.training.segments import Segment
+from cbm_jax.errors import CbmError, some
+from cbm_jax.training.examples import (
+    SEGMENT_BYTES,
+    Segment,
+    bytes_a_device,
+    gather,
+    is_packed,
+    row_type,
+    view_of,
+)
+from cbm_jax.training.job import Job, Loss, Optimizer, Precision
 
+PARAMETER_COPIES = 7  # the best, the gradient, and they and Adam's moments before and after a call
 _MATMUL_PRECISION = {"float32": "highest", "bfloat16": "BF16_BF16_F32"}
 
 
@@ -140,7 +152,7 @@ def _examples(program: Program, resident: Any, batch: Segment) -> Any:
         for source, streamed in zip(resident, batch.streamed, strict=True)
     ]
     if program.mesh.size > 1:  # a batch's rows come from all devices, and are shared out again
-        by_rows = NamedSharding(program.mesh, PartitionSpec(devices.ROWS))
+        by_rows = NamedSharding(program.mesh, devices.BY_ROWS)
         arrays = jax.lax.with_sharding_constraint(arrays, by_rows)
     return program.batch_structure.unflatten(arrays)
 
@@ -159,3 +171,95 @@ def _for_each_job(program: Program, run: Callable[..., Any], resident: Any, *sta
         return run(resident, *stacked)
     resident_axes = jax.tree.unflatten(jax.tree.structure(resident), program.job_axes)
     return jax.vmap(run, (resident_axes, *[0] * len(stacked)))(resident, *stacked)
+
+
+def split(model: nnx.Module) -> tuple[nnx.GraphDef, Any, Any]:
+    """A model's structure, its parameters, and the rest of its state."""
+    return nnx.split(model, nnx.Param, nnx.Not(nnx.Param))  # type: ignore[return-value]
+
+
+def program_of(job: Job) -> Program:
+    """The program that trains this job alone, with no callback."""
+    if job.precision not in get_args(Precision):
+        choices = some(get_args(Precision))
+        raise CbmError(f"precision must be one of {choices}, but is {job.precision!r}.")
+    is_optax = isinstance(job.optimizer, optax.GradientTransformation)
+    if not (is_optax or job.optimizer in ("adam", "sgd")):
+        raise CbmError(
+            "optimizer must be 'adam', 'sgd' or an optax optimiser such as optax.adamw(1e-3), but "
+            f"is {job.optimizer!r}."
+        )
+    graph, batch = split(job.model)[0], job.train.flatten()[1]
+    return Program(
+        graph, job.loss, job.optimizer, job.precision, devices.mesh(), batch, None, False
+    )
+
+
+def starting_point(job: Job) -> tuple[Fixed, State]:
+    _, params, buffers = split(job.model)
+    rates = map(np.float32, (job.learning_rate, job.weight_decay, job.momentum))
+    tuning = job.tuning and jax.tree.map_with_path(partial(_tuning_at, job), params)
+    fixed = Fixed(buffers, job.constants, *rates, tuning)  # type: ignore[call-arg]
+    initialise = build_optimizer(job.optimizer, fixed).init
+    if isinstance(job.optimizer, str):  # their state is all zeros, which needs no compilation
+        shapes = jax.eval_shape(initialise, params)
+        optimizer_state = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), shapes)
+    else:
+        optimizer_state = jax.jit(initialise)(params)
+    return fixed, State(params, optimizer_state, np.int32(0), np.float32(0))
+
+
+def _tuning_at(job: Job, path: Any, _: Any) -> np.ndarray:
+    assert job.tuning
+    return np.array(job.tuning(jax.tree_util.keystr(path, simple=True, separator=".")), np.float32)
+
+
+def resident_bytes(job: Job, rows: int, device_count: int) -> float:
+    """What each device would hold of the job's data, if the job had `rows` training rows."""
+    arrays = jax.tree.leaves(job.train.flatten()[0])
+    growth = rows / len(job.train.chosen_rows)
+    return growth * sum(bytes_a_device(array, device_count) for array in arrays)
+
+
+def trace_training(job: Job, mesh: Mesh, rows: int, streamed: bool = False) -> jax.stages.Traced:
+    """An epoch of `job` on `mesh`, as if it had `rows` training rows; if `streamed`, one segment.
+
+    Each of the job's arrays grows in proportion, so a job made from a few rows of the real width
+    stands for the real one. Lower and compile the result to learn its memory on each device.
+    """
+    growth = rows / len(job.train.chosen_rows)
+
+    def abstract(shape: tuple[int, ...], dtype: Any, *axes: str | None) -> jax.ShapeDtypeStruct:
+        sharding = NamedSharding(mesh, PartitionSpec(*axes))
+        return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype), sharding=sharding)
+
+    def for_all_devices(count: float) -> int:
+        return math.ceil(count / mesh.size) * mesh.size
+
+    def resident(array: Any) -> Any:
+        length = for_all_devices(array.shape[0] * growth)
+        if array.ndim == 1:
+            return abstract((length,), array.dtype)
+        width, dtype = math.prod(array.shape[1:]), array.dtype
+        if is_packed(array):
+            width, dtype = math.ceil(width / 8), np.uint8
+        return view_of(array, abstract((length, width), dtype, devices.ROWS))
+
+    sources, batch_size = job.train.flatten()[0], min(job.batch_size, rows)
+    batches, row_types = math.ceil(rows / batch_size), [row_type(source) for source in sources]
+    if streamed:
+        batch_bytes = batch_size * sum(row.size * row.dtype.itemsize for row in row_types)
+        batches = min(batches, max(1, SEGMENT_BYTES // batch_bytes))
+
+    def by_batch(dtype: Any, row_shape: tuple[int, ...] = ()) -> jax.ShapeDtypeStruct:
+        shape = (batches, for_all_devices(batch_size), *row_shape)
+        return abstract(shape, dtype, None, devices.ROWS)
+
+    held = [None if streamed else jax.tree.map(resident, source) for source in sources]
+    sent = [by_batch(row.dtype, row.shape) if streamed else None for row in row_types]
+    segment = Segment(by_batch(np.int32), by_batch(np.float32), sent)
+    fixed, state = jax.tree.map(
+        lambda array: abstract(np.shape(array), np.result_type(array)), starting_point(job)
+    )
+    program = program_of(job)._replace(mesh=mesh)
+    return train_segment.trace(program, held, fixed, state, segment)

@@ -16,8 +16,7 @@ from cbm_jax.analyses.plan.workload import Workload
 from cbm_jax.io.store.store import Store
 from cbm_jax.runs.plans import sizes_in
 from cbm_jax.runs.reopening import SAMPLE_STORE
-from cbm_jax.training.lowering import resident_bytes
-from cbm_jax.training.team import split
+from cbm_jax.training.steps import resident_bytes, split
 
 IMAGENET = {"rows": 1_281_167, "concepts": 4500, "classes": 1000}
 

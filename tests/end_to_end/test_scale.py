@@ -12,9 +12,9 @@ from planted_scenes import plant_scenes
 
 import cbm_jax
 from cbm_jax.io.store.importing import import_arrays
-from cbm_jax.solver.inputs import Options
 from cbm_jax.solver.path import descend
 from cbm_jax.solver.problem import Problem
+from cbm_jax.solver.training_set import Options
 
 X, Y = blobs(rows=4999, concepts=300, classes=7, signal=0.12)
 ORDER = np.argsort(Y, kind="stable")  # so that no device sees every class
@@ -120,4 +120,4 @@ def test_stepping_on_a_sample_is_certified_on_all_rows_or_given_up(monkeypatch, 
     *_, solution = descend(problem, [0.03])
     assert solution.nonzeros > 20
     assert judge(X, Y, problem.head(solution)).kkt <= 0.01
-    assert problem.rounds.caution.all_rows != kept
+    assert problem.rounds.safeguards.all_rows != kept

@@ -12,13 +12,13 @@ from helpers import SHARED, blobs, judge, needs_shared
 
 import cbm_jax as cbm
 from cbm_jax import devices
-from cbm_jax.solver.device import compiled
-from cbm_jax.solver.host.xla import XlaPasses
-from cbm_jax.solver.inputs import Options, training_set
+from cbm_jax.solver import device_rounds
 from cbm_jax.solver.native import build, library
 from cbm_jax.solver.native.passes import NativePasses
 from cbm_jax.solver.solution import Params
+from cbm_jax.solver.training_set import Options, TrainingSet
 from cbm_jax.solver.working_set import WorkingSet
+from cbm_jax.solver.xla_passes import XlaPasses
 
 
 def shared_tool(name, function):
@@ -37,7 +37,7 @@ def test_native_passes_are_xlas(monkeypatch, kernels, rows, concepts, classes, m
     if multilabel:
         y = rng.choice([0, 1, 0.3, np.nan], (rows, classes))
     options = Options(multilabel=multilabel, sample_weight=rng.random(rows))
-    data = training_set(rng.normal(1, 2, (rows, concepts)).astype(np.float32), y, options)
+    data = TrainingSet.of(rng.normal(1, 2, (rows, concepts)).astype(np.float32), y, options)
     weight = rng.normal(size=(classes, concepts)) * (rng.random((classes, concepts)) < 0.3)
     weight[0, 0] = 1
     params = Params(weight.astype(np.float32), rng.normal(size=classes).astype(np.float32))
@@ -109,8 +109,8 @@ def device_calls(monkeypatch):
             counted.arguments = arguments
             return counted.function(*arguments)
 
-        counted.function = getattr(compiled, name)
-        monkeypatch.setattr(compiled, name, counted)
+        counted.function = getattr(device_rounds, name)
+        monkeypatch.setattr(device_rounds, name, counted)
 
     for name in ("rounded_rows", "exact_pass", "one_round"):
         count(name)
@@ -122,8 +122,8 @@ def test_a_round_has_no_loop_with_a_traced_bound_and_a_jax_array_is_not_copied(d
     on_device = jnp.asarray(X)
     (head,) = cbm.elastic_net_path(on_device, y, [0.01])
     assert judge(X, y, head).kkt <= 0.01
-    arguments = compiled.one_round.arguments
-    found = set(primitives(compiled.one_round.function.trace(*arguments).jaxpr.jaxpr))
+    arguments = device_rounds.one_round.arguments
+    found = set(primitives(device_rounds.one_round.function.trace(*arguments).jaxpr.jaxpr))
     assert "scan" in found
     assert not {"while", "pure_callback", "io_callback"} & found
     if devices.mesh().size == 1:

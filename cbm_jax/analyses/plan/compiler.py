@@ -15,8 +15,8 @@ from cbm_jax.analyses.plan.stand_ins import stand_in
 from cbm_jax.analyses.plan.tpu import COMPILER_ENVIRONMENT, bytes_a_chip, tpu_mesh
 from cbm_jax.analyses.plan.workload import HEADS, Workload
 from cbm_jax.errors import warn
-from cbm_jax.solver.device.compiled import trace_round
-from cbm_jax.training.lowering import trace_training
+from cbm_jax.solver.device_rounds import trace_round
+from cbm_jax.training.steps import trace_training
 
 
 def with_compilers_bytes(stages: list[Stage], work: Workload, machine: Machine) -> list[Stage]:

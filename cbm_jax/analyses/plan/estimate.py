@@ -6,10 +6,10 @@ from typing import Literal
 
 from cbm_jax.analyses.plan.hardware import Machine
 from cbm_jax.analyses.plan.workload import HEADS, Training, Workload
-from cbm_jax.solver.device.compiled import round_size
-from cbm_jax.solver.device.placement import MOST_OF_MEMORY
-from cbm_jax.training.segments import SEGMENT_BYTES
-from cbm_jax.training.team import PARAMETER_COPIES
+from cbm_jax.solver.device_rounds import round_size
+from cbm_jax.solver.device_rows import MOST_OF_MEMORY
+from cbm_jax.training.examples import SEGMENT_BYTES
+from cbm_jax.training.steps import PARAMETER_COPIES
 
 EXACT_PASSES, BFLOAT16_PASSES = 30, 200  # about what six heads take on CIFAR-100
 

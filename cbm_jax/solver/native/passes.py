@@ -12,17 +12,14 @@ from typing import Any, Self
 import numpy as np
 
 from cbm_jax import devices
-from cbm_jax.solver.blocks import BlockProblem, fista
-from cbm_jax.solver.curvature import SampledMoments, require_room
-from cbm_jax.solver.either import AnyArray, divide_up, round_up
-from cbm_jax.solver.host.design import in_blocks
-from cbm_jax.solver.momentum import MomentumState
+from cbm_jax.solver.arrays import AnyArray, divide_up, round_up
 from cbm_jax.solver.native import library
 from cbm_jax.solver.penalty import GroupPenalty
 from cbm_jax.solver.solution import Params, Point
-from cbm_jax.solver.step import Subproblem, step
+from cbm_jax.solver.step import BlockProblem, MomentumState, Proposal, Subproblem, fista, step
 from cbm_jax.solver.training_set import TrainingSet
-from cbm_jax.solver.working_set import WorkingSet
+from cbm_jax.solver.working_set import SampledMoments, WorkingSet, require_room
+from cbm_jax.solver.xla_passes import in_blocks
 
 _TILE = 6  # as in kernels.c
 _CHUNK_ELEMENTS = 2**26
@@ -121,17 +118,12 @@ class NativePasses:
         return SampledMoments(parts[0], parts[1][:, slots], parts[2][:, slots, slots])
 
     def step(
-        self,
-        subproblem: Subproblem,
-        state: MomentumState,
-        params: np.ndarray,
-        loss: float,
-        gradient: np.ndarray,
+        self, subproblem: Subproblem, state: MomentumState, proposal: Proposal
     ) -> tuple[np.ndarray, MomentumState, AnyArray]:
         grouped = isinstance(subproblem.penalty, GroupPenalty)
         solve_blocks = fista if grouped else self._coordinate_descent
         with np.errstate(all="ignore"):  # a step that overflows is rejected, as it is under XLA
-            return step(solve_blocks, subproblem, state, params, loss, gradient)
+            return step(solve_blocks, subproblem, state, proposal)
 
     def _coordinate_descent(self, problem: BlockProblem) -> tuple[Any, Any]:
         weight, gradient = (np.array(array, np.float32, order="C") for array in problem[:2])
@@ -183,7 +175,9 @@ class NativePasses:
         size = self._kernels.block_rows
         targets, weights = (in_blocks(a, size) for a in self._data.padded(rows, len(x) * size))
         used = weights.reshape(len(x), -1).any(axis=1)
-        kinds = (None, targets) if self._data.multilabel else (targets, None)
+        # The kernels tell the loss by which of two pointers holds the targets.
+        by_kernel = {"softmax": (targets, None), "sigmoid": (None, targets)}
+        kinds = by_kernel[str(self._data.loss.kernel)]
         return _structure(_Data, len(x), self._concepts, self._classes, x, *kinds, weights, used)
 
     def _packed(self, rows: range, reuse: np.ndarray | None) -> np.ndarray:

@@ -1,21 +1,27 @@
-"""A round that the host drives: it takes each step, and asks for a pass between them."""
+"""Rounds that the host drives: it takes each step, and asks for a pass over the rows in between.
+
+They serve CPUs, and rows that must be streamed through an accelerator.
+"""
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
-from cbm_jax.solver.blocks import fista
-from cbm_jax.solver.curvature import Curvature, sample_size
-from cbm_jax.solver.either import AnyArray
-from cbm_jax.solver.host.passes import Passes
-from cbm_jax.solver.momentum import Iterate, MomentumState
+from cbm_jax.solver.arrays import AnyArray
 from cbm_jax.solver.penalty import Penalty
-from cbm_jax.solver.solution import Caution, Gauge, Outcome, Params, Point, Schedule, Summary
-from cbm_jax.solver.step import Subproblem, optimizer
+from cbm_jax.solver.solution import (
+    Params,
+    Point,
+    RoundResult,
+    Safeguards,
+    Schedule,
+    Summary,
+)
+from cbm_jax.solver.step import Iterate, MomentumState, Proposal, Subproblem, fista, optimizer
 from cbm_jax.solver.training_set import TrainingSet
-from cbm_jax.solver.working_set import Ranking, WorkingSet
+from cbm_jax.solver.working_set import Ranking, SampledMoments, WorkingSet, sample_size
 
 _SPARE_SLOTS = 8
 _WEIGHTS_PER_SPARE_SLOT = 4
@@ -23,11 +29,38 @@ _RISE = 3e-6  # of the objective, relative, beyond which it is not rounding
 _MOST_SAMPLED_ROUNDS = 10  # at one λ
 _LIKELY_LAST = 1.2  # times the goal: from a violation this small, the next step should reach it
 
+
+class Passes(Protocol):
+    """Passes over one `TrainingSet`, by XLA or by native kernels. Results are NumPy's."""
+
+    def __init__(self, data: TrainingSet) -> None: ...
+
+    def reweighted(self, data: TrainingSet) -> Self:
+        """For the same rows with other weights, without another copy of them."""
+
+    def capacity(self, width: int) -> int:
+        """The slots to give a working set whose widest class needs `width`."""
+
+    def dense(self, params: Params) -> Point:
+        """The loss, and its gradient in every weight."""
+
+    def on_slots(self, chosen: WorkingSet, params: np.ndarray) -> tuple[float, np.ndarray]:
+        """The loss, and its gradient on the working set."""
+
+    def moments(self, chosen: WorkingSet, params: np.ndarray, count: int) -> SampledMoments:
+        """For the curvature, from about `count` rows a class."""
+
+    def step(
+        self, subproblem: Subproblem, state: MomentumState, proposal: Proposal
+    ) -> tuple[np.ndarray, MomentumState, AnyArray]:
+        """`step.step`, with the block solver that suits these passes."""
+
+
 # From parameters on a working set to the loss and its gradient there.
 _Oracle = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
 
-class Momentum(NamedTuple):
+class Carried(NamedTuple):
     """What one round hands to the next at the same λ."""
 
     velocity: Params  # dense
@@ -44,7 +77,7 @@ class HostRounds:
     schedule = Schedule(rough=(5, 3), rough_kkt=0.1, first=4, later=30)
 
     def __init__(self, data: TrainingSet, passes: Passes) -> None:
-        self.caution = Caution()
+        self.safeguards = Safeguards()
         self._moments = data.moments
         self._passes = passes
         sample = data.sample()
@@ -69,52 +102,42 @@ class HostRounds:
         penalty: Penalty,
         goal: float,
         most: int,
-        carried: Momentum | None,
-    ) -> Outcome:
-        sample = None if self.caution.all_rows else self._sample
+        carried: Carried | None,
+    ) -> RoundResult:
+        sample = None if self.safeguards.all_rows else self._sample
         passes = sample or self._passes
         ranking = Ranking.of(start, penalty)
         widths = _widths(ranking)
         capacity = passes.capacity(int(widths.max()))
         chosen = WorkingSet.choose(ranking, widths, capacity)
-        params, loss, gradient = (
-            chosen.gather(start.params),
-            start.loss,
-            chosen.gather(start.gradient),
-        )
-        oracle: _Oracle = partial(passes.on_slots, chosen)
-        if sample:
-            oracle = _corrected(oracle, params, loss, gradient)
-        moments = passes.moments(chosen, params, sample_size(capacity, self.caution.effort))
-        subproblem = Subproblem(
-            Curvature.of(moments, chosen, self._moments.std),
-            *chosen.restrict(penalty, Gauge.for_steps(self._moments)),
-        )
+        here, oracle = Proposal.at(start, chosen), partial(passes.on_slots, chosen)
+        loss_at = _corrected(oracle, here) if sample else oracle
+        sampled = passes.moments(chosen, here.params, sample_size(capacity, self.safeguards.effort))
+        subproblem = Subproblem.of(chosen, sampled, penalty, self._moments)
 
-        state, end = _resume(params, gradient, oracle, chosen, carried), None
+        state, end = _resume(here, loss_at, chosen, carried), None
         for steps in range(most + 1):
-            proposal, state, violation = passes.step(subproblem, state, params, loss, gradient)
+            params, state, violation = passes.step(subproblem, state, here)
             if steps == most or (steps and violation <= goal):
                 break
-            params, end = proposal, None
             if not sample and (steps == most - 1 or violation <= _LIKELY_LAST * goal):
                 end = self.evaluate(chosen.scatter(params))  # dense, to serve as the certificate
-                loss, gradient = end.loss, chosen.gather(end.gradient)
+                here = Proposal(params, end.loss, chosen.gather(end.gradient))
             else:
-                loss, gradient = oracle(params)
+                end, here = None, Proposal(params, *loss_at(params))
         if end is None or not state.accepted:
             end = self.evaluate(chosen.scatter(state.best.params))
 
         rounds = carried.rounds + 1 if carried else 1
         if sample and not _objective(end, penalty) <= (1 + _RISE) * _objective(start, penalty):
-            self.caution = self.caution._replace(all_rows=True)
+            self.safeguards = self.safeguards._replace(all_rows=True)
             return self.run(start, known, penalty, goal, most, None)
         if rounds >= _MOST_SAMPLED_ROUNDS:
-            self.caution = self.caution._replace(all_rows=True)
-        momentum = Momentum(
+            self.safeguards = self.safeguards._replace(all_rows=True)
+        momentum = Carried(
             chosen.scatter(state.velocity.params), state.count, state.damping, rounds
         )
-        return Outcome(end, self.summarise(end, penalty, known), steps, state.damping, momentum)
+        return RoundResult(end, self.summarise(end, penalty, known), steps, state.damping, momentum)
 
 
 def _widths(ranking: Ranking) -> np.ndarray:
@@ -127,31 +150,27 @@ def _objective(point: Point, penalty: Penalty) -> float:
     return point.loss + penalty.value(point.params.weight)
 
 
-def _corrected(oracle: _Oracle, anchor: np.ndarray, loss: float, gradient: np.ndarray) -> _Oracle:
-    """`oracle` plus the affine function that gives it this `loss` and `gradient` at `anchor`."""
-    sampled_loss, sampled_gradient = oracle(anchor)
-    level, tilt = loss - sampled_loss, gradient - sampled_gradient
+def _corrected(oracle: _Oracle, anchor: Proposal) -> _Oracle:
+    """`oracle` plus the affine function that makes it agree with `anchor` at that point."""
+    sampled_loss, sampled_gradient = oracle(anchor.params)
+    level, tilt = anchor.loss - sampled_loss, anchor.gradient - sampled_gradient
 
     def corrected(params: np.ndarray) -> tuple[float, np.ndarray]:
         loss, gradient = oracle(params)
-        return loss + level + np.vdot(tilt, params - anchor), gradient + tilt
+        return loss + level + np.vdot(tilt, params - anchor.params), gradient + tilt
 
     return corrected
 
 
 def _resume(
-    params: np.ndarray,
-    gradient: np.ndarray,
-    oracle: _Oracle,
-    chosen: WorkingSet,
-    carried: Momentum | None,
+    start: Proposal, oracle: _Oracle, chosen: WorkingSet, carried: Carried | None
 ) -> MomentumState:
-    state = optimizer(fista).init(params)  # the same for every block solver
+    state = optimizer(fista).init(start.params)  # the same for every block solver
     if carried is None:
         return state
     if carried.since_restart:
         # The gradient has to be extrapolated in the new slots too, which takes one more pass.
         velocity = chosen.gather(carried.velocity)
-        change = gradient - oracle(params - velocity)[1]
+        change = start.gradient - oracle(start.params - velocity)[1]
         state = state._replace(velocity=Iterate(velocity, change), count=carried.since_restart)
     return state._replace(damping=carried.damping)

@@ -1,1 +1,0 @@
-"""Rounds that are one compiled call each: for accelerators, with the rows in their memory."""

@@ -1,1 +1,0 @@
-"""Rounds that the host drives step by step: for CPUs, and for rows that must be streamed."""
