@@ -54,7 +54,8 @@ $(BIN)/python:
 .venv/.all: EXTRAS := [dev,docs,precompute,cub,tfds]
 # The known versions may lack a build for this machine, or clash with a constraint of its own pip.
 .venv/.core .venv/.dev .venv/.docs .venv/.all: pyproject.toml constraints.txt cbm_jax/solver/native/kernels.c | $(BIN)/python
-	$(INSTALL) --constraint constraints.txt || { \
+	@echo "Installing .$(EXTRAS) into .venv, with the versions in constraints.txt"
+	@$(INSTALL) --constraint constraints.txt || { \
 	  echo "The versions in constraints.txt could not be installed, so pip now chooses its own." >&2; \
 	  $(INSTALL); }
 	@touch $@
