@@ -18,10 +18,8 @@ from cbm_jax.io.concepts import read_concepts
 from cbm_jax.io.images import scan_images
 from cbm_jax.io.store.images import store_images
 from cbm_jax.io.store.store import Store
-from cbm_jax.precompute.embeddings import Embedder
 from cbm_jax.precompute.specs import PRESETS, BackboneSpec, TokenShape
-from cbm_jax.precompute.stages import Precompute
-from cbm_jax.precompute.tokens import embed_tokens
+from cbm_jax.precompute.stages import Embedder, Precompute
 
 SCRIPTS = Path(__file__).resolve().parent
 SAMPLE = SCRIPTS.parent / "cbm_jax" / "sample" / "store"
@@ -57,15 +55,15 @@ def main() -> None:
     images = scan_images(args.work / "images")
     store = store_images(images, args.work / "store")
 
-    stages, preset = Precompute(images, store), PRESETS["light"]
+    stages, preset = Precompute(images, store, dtype="float16"), PRESETS["light"]
     backbone = BackboneSpec(preset.backbone)
-    features = stages.embed(backbone, dtype="float16")
-    tokens = embed_tokens(stages, backbone, TOKENS)
+    features = stages.embed(backbone)
+    tokens = stages.embed_tokens(backbone, TOKENS)
     detections = stages.annotate(preset.detector, concepts, floor=FLOOR)
-    crops = stages.embed_crops(backbone, detections, CROPS_PER_IMAGE, dtype="float16")
-    encoder = Embedder(store, BackboneSpec(preset.vision_language), "float16")
+    crops = stages.embed_crops(backbone, detections, CROPS_PER_IMAGE)
+    encoder = Embedder(stages, BackboneSpec(preset.vision_language))
     texts = encoder.embed_texts(concepts.vocabulary(store.classes))
-    patches, embeddings = encoder.embed_patches(images, 2, "tokens"), encoder.embed_images(images)
+    patches, embeddings = encoder.embed_patches(2, "tokens"), encoder.embed_images()
 
     # The copy in the package records neither the pictures' folder nor their dates.
     shutil.rmtree(SAMPLE, ignore_errors=True)

@@ -76,11 +76,11 @@ def import_(
     """
     from cbm_jax.io.arrays import read_array, read_bundle
     from cbm_jax.io.concepts import read_concepts, read_names
-    from cbm_jax.io.store.attributes import store_truth
     from cbm_jax.io.store.images import store_images
     from cbm_jax.io.store.importing import ARRAY_NAMES, import_arrays
     from cbm_jax.io.store.sources import open_images
     from cbm_jax.io.store.store import Store
+    from cbm_jax.io.store.truth import store_truth
     from cbm_jax.io.store.vlg_annotations import store_annotations
 
     named = {"X_train": features, "y_train": labels, "C_train": concept_labels}

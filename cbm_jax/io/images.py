@@ -201,9 +201,10 @@ def _check_for_hidden_splits(folder: Path, classes: list[str]) -> None:
     inside = {path.name: folder_names(path) for path in _folders(folder) if path.name in classes}
     is_named = any(split_named_in(name) and len(held) > 1 for name, held in inside.items())
     if is_named or (len(kinds := set(inside.values())) == 1 and len(kinds.pop()) > 1):
+        held = sorted(set().union(*inside.values()))
         raise CbmError(
             f"The classes of {folder} would be {some(classes)}, which look like splits, as they "
-            f"hold the folders {some(sorted(max(inside.values(), key=len)), 3)}. Name the splits "
+            f"hold the folders {some(held, 3)}. Name the splits "
             "train, val and test. If they are classes, set class_names to a file of their names."
         )
 

@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 
 from cbm_jax.errors import CbmError, argument
+from cbm_jax.extras import needs_extra
 from cbm_jax.precompute.loading import describe, from_transformers, loading, pick_device, ready
 from cbm_jax.precompute.specs import BackboneSpec
 
@@ -128,10 +129,8 @@ def _open_clip(name: str, checkpoint: Path | None) -> _Parts:
 
 
 def _pytorchcv(name: str, checkpoint: Path | None) -> _Parts:
-    try:
+    with needs_extra("cub", f"pytorchcv:{name}"):
         from pytorchcv.model_provider import get_model
-    except ImportError as error:
-        raise CbmError(f"pytorchcv:{name} needs pytorchcv: pip install pytorchcv") from error
     from timm.data import create_transform
 
     model = get_model(name, pretrained=checkpoint is None)

@@ -2,44 +2,20 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from cbm_jax.data.limits import require_memory
-from cbm_jax.data.origin import Json
 from cbm_jax.errors import CbmError, warn
 from cbm_jax.io.arrays import STORED_DTYPES
 from cbm_jax.io.listing import Images
 from cbm_jax.io.pictures import UnreadableImageError
 from cbm_jax.io.store.entry import Compute, Parts, PlannedEntry
 from cbm_jax.io.store.store import Store
+from cbm_jax.precompute.pretrained import RowModel
 from cbm_jax.precompute.reuse import known_rows
 from cbm_jax.progress import Advance
-
-IMAGES_AT_ONCE = 32
-
-
-class RowModel(NamedTuple):
-    """Turns each picture into a row of one or more named arrays."""
-
-    origin: Json
-    prepare: Callable[[Image.Image], Any]
-    encode: Callable[[list[Any]], dict[str, np.ndarray]]
-    batch_size: int
-
-
-@contextmanager
-def needs_precompute_extra() -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise CbmError(
-            f"This needs PyTorch models, and {error.name} is not installed. "
-            'In the cbm-jax folder, run: pip install ".[precompute]"'
-        ) from error
 
 
 def batches(
@@ -71,7 +47,7 @@ def row_by_row(model: RowModel, images: Images, store: Store, plan: PlannedEntry
     The others, and those of pictures that cannot be decoded, are marked as not `readable`.
     """
     is_covered = covered_rows(store, plan.recipe.get("per_class"))
-    blank = model.encode([model.prepare(Image.new("RGB", (64, 64)))])
+    blank = model.example()
     dtype = STORED_DTYPES[plan.recipe["dtype"]]
     copy_known = known_rows(store, plan, model.origin)
 
@@ -84,7 +60,7 @@ def row_by_row(model: RowModel, images: Images, store: Store, plan: PlannedEntry
             f"A chunk of {len(rows):,} images' {plan.kind}",
             "Store float16, or use a smaller model or grid.",
         )
-        arrays = {name: np.zeros((len(rows), *a.shape[1:]), dtype) for name, a in blank.items()}
+        arrays = {name: np.zeros((len(rows), *a.shape), dtype) for name, a in blank.items()}
         readable = np.zeros(len(rows), bool)
         copy_known(rows, arrays | {"readable": readable})
         readable &= (is_wanted := is_covered[rows.start : rows.stop])

@@ -24,7 +24,6 @@ from cbm_jax.precompute.loading import (
     from_transformers,
     loading,
     pick_device,
-    quiet_transformers,
     ready,
 )
 from cbm_jax.precompute.specs import BackboneSpec
@@ -42,6 +41,25 @@ class Encoder(ABC):
     frame: Frame
     preprocessing: Any
     _middle: Callable[[Image.Image], Image.Image] | None = None
+
+    @staticmethod
+    def load(spec: BackboneSpec, device: str | None = None) -> "Encoder":
+        library, name = spec.parse()
+        if (kind := {"open_clip": _OpenClip, "transformers": _Transformers}.get(library)) is None:
+            raise CbmError(
+                f"{spec.name} embeds no text. Name a model of open_clip or transformers."
+            )
+        target = pick_device(device)
+        with loading("encoder", spec.name, "give local weights with encode.checkpoint"):
+            encoder = kind(name, spec.checkpoint)
+        if spec.resize:
+            encoder.see_only_the_middle(spec.resize)
+        encoder.origin = describe(f"{library}:{name}", encoder.model, encoder.preprocessing)
+        encoder.origin |= {"checkpoint": spec.checkpoint_path, "frame": encoder.frame}
+        encoder.origin |= spec.options
+        encoder.device = target
+        ready(encoder.model, target)
+        return encoder
 
     @abstractmethod
     def _pixels(self, image: Image.Image) -> torch.Tensor: ...
@@ -113,27 +131,10 @@ class Encoder(ABC):
         return np.concatenate(parts)[np.argsort(order)]
 
 
-def load_encoder(spec: BackboneSpec, device: str | None = None) -> Encoder:
-    library, name = spec.parse()
-    if library not in ("open_clip", "transformers"):
-        raise CbmError(f"{spec.name} embeds no text. Name a model of open_clip or transformers.")
-    target = pick_device(device)
-    with loading("encoder", spec.name, "give local weights with encode.checkpoint"):
-        encoder = (_OpenClip if library == "open_clip" else _Transformers)(name, spec.checkpoint)
-    if spec.resize:
-        encoder.see_only_the_middle(spec.resize)
-    encoder.origin = describe(f"{library}:{name}", encoder.model, encoder.preprocessing)
-    encoder.origin |= {"checkpoint": spec.checkpoint_path, "frame": encoder.frame, **spec.options}
-    encoder.device = target
-    ready(encoder.model, target)
-    return encoder
-
-
 class _Transformers(Encoder):
     def __init__(self, name: str, checkpoint: Path | None) -> None:
         from transformers import AutoConfig, AutoImageProcessor, AutoModel, AutoTokenizer
 
-        quiet_transformers()
         source = name if checkpoint is None else str(checkpoint)
         self._family = AutoConfig.from_pretrained(source).model_type
         if self._family not in ("clip", "siglip"):

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
+import transformers
 
 from cbm_jax.data.origin import Json
 from cbm_jax.errors import CbmError, argument, some
@@ -46,7 +47,7 @@ def fastest_precision(model: Any) -> AbstractContextManager[None]:
     Networks with batch normalisation stay in float32. Bfloat16 would change the features of CLIP
     RN50 several times as much as those of a transformer.
     """
-    has = getattr(torch.cpu, "get_capabilities", dict)()
+    has: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
     is_faster = next(model.parameters()).is_cpu and (has.get("avx512_bf16") or has.get("amx_bf16"))
     is_safe = not any(key.endswith("running_var") for key, _ in model.named_buffers())
     is_allowed = not os.environ.get("CBM_JAX_FLOAT32")
@@ -56,6 +57,8 @@ def fastest_precision(model: Any) -> AbstractContextManager[None]:
 @contextmanager
 def loading(role: str, name: str, way_out: str) -> Iterator[None]:
     """Turn whatever a model library raises into an error that says what to do."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     try:
         yield
     except CbmError:
@@ -83,18 +86,10 @@ def _http_status(error: BaseException | None) -> int | None:
     return status or _http_status(error.__cause__ or error.__context__)
 
 
-def quiet_transformers() -> None:
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-
-
 def from_transformers(
     auto_class: Any, name: str, unused: tuple[str, ...] = (), dtype: Any = torch.float32
 ) -> tuple[Any, bool]:
     """The model, and whether all its weights were found. Only `unused` prefixes may be missing."""
-    quiet_transformers()
     model, report = auto_class.from_pretrained(name, dtype=dtype, output_loading_info=True)
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
         raise CbmError(

@@ -12,8 +12,15 @@ import numpy as np
 from cbm_jax.data.boxes import Boxes
 from cbm_jax.data.names import readable_class_name
 from cbm_jax.data.origin import Json
-from cbm_jax.io.store.entry import Entry, PlannedEntry, changed_preprocessing, finished_chunks
+from cbm_jax.io.store.entry import (
+    Entry,
+    Parts,
+    PlannedEntry,
+    changed_preprocessing,
+    finished_chunks,
+)
 from cbm_jax.io.store.store import Store
+from cbm_jax.progress import Advance
 
 
 class Piece(NamedTuple):
@@ -90,7 +97,6 @@ def known_boxes(
 
     known = ResultIndex(_pieces(store, plan, origin, ("model", "files", "floor", "inputs")), keys)
     by_class = questions(store, plan.recipe)
-    position = {name: at for at, name in enumerate(plan.recipe["concepts"])}
 
     def boxes(rows: range) -> dict[int, Boxes]:
         found = {}
@@ -98,7 +104,7 @@ def known_boxes(
         for piece, items, places in pieces:
             old_rows = piece.items.start + places
             old = Boxes.from_table(piece.entry.table("boxes", rows=old_rows))
-            renumbered = np.array([position.get(name, -1) for name in piece.recipe["concepts"]])
+            renumbered = _renumbering(piece.recipe, plan.recipe)
             spans = (np.searchsorted(old.row, old_rows, side) for side in ("left", "right"))
             for row, first, last in zip(items.tolist(), *spans, strict=True):
                 part = old.take(slice(first, last))
@@ -108,6 +114,51 @@ def known_boxes(
         return found
 
     return boxes
+
+
+def masked_detections(store: Store, plan: PlannedEntry) -> Entry | None:
+    """The class-conditional entry that `plan` asks for, if the store has boxes to take it from.
+
+    OWL-ViT and OWLv2 score each concept on its own, and are not told the class. Asking about a
+    class's concepts therefore gives exactly those concepts' share of the boxes of all concepts.
+    Grounding DINO reads the whole prompt at once, so this does not hold for it.
+    """
+    source = next((e for e in store.entries("detections") if _covers(e, plan)), None)
+    if source is None:
+        return None
+    names = plan.recipe["concepts"]
+    renumbered = _renumbering(source.recipe, plan.recipe)
+    is_listed = np.zeros((len(store.classes), len(names) + 1), bool)  # the last column is for -1
+    for row, listed in zip(is_listed, plan.recipe["class_concepts"], strict=True):
+        row[listed] = True
+
+    def compute(rows: range, advance: Advance) -> Parts:
+        boxes = Boxes.from_table(source.table("boxes", rows=np.array(rows)))
+        boxes = boxes._replace(concept=renumbered[boxes.concept])
+        advance(len(rows))
+        kept = boxes.take(is_listed[store.labels[boxes.row], boxes.concept])
+        return {"boxes": kept.in_order().to_table()}
+
+    label = "Taking each class's boxes from those of all concepts"
+    return plan.fill(source.origin, plan.recipe["rows"], compute, label)
+
+
+def _covers(entry: Entry, plan: PlannedEntry) -> bool:
+    held, asked = entry.recipe, plan.recipe
+    processor = entry.origin.get("preprocessing", {}).get("image_processor_type", "")
+    return (
+        (held.get("prompts"), asked["prompts"]) == ("all", "class")
+        and processor.lower().startswith("owl")
+        and all(held.get(key) == asked[key] for key in ("model", "files", "floor"))
+        and held["rows"] >= asked["rows"]
+        and set(held["concepts"]) >= set(asked["concepts"])
+    )
+
+
+def _renumbering(old: Json, new: Json) -> np.ndarray:
+    """For each concept of the `old` recipe, its position in the `new` one, or -1."""
+    position = {name: at for at, name in enumerate(new["concepts"])}
+    return np.array([position.get(name, -1) for name in old["concepts"]])
 
 
 def known_crops(

@@ -1,5 +1,6 @@
 """Names of pretrained models, and the presets."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -112,10 +113,11 @@ def model_recipe(name: str) -> Json:
     return {"model": name, "files": None}
 
 
-def is_grounding_dino(name: str) -> bool:
-    """Whether a folder's config or a hub name says Grounding DINO. No model is loaded."""
-    config = Path(name, "config.json")
-    return "grounding-dino" in (read_text(config) if config.is_file() else name).lower()
+def is_of_family(detector: str, family: Literal["grounding-dino", "owlv"]) -> bool:
+    """Whether a folder's config or a hub name says so. No model is loaded."""
+    if (config := Path(detector, "config.json")).is_file():
+        return bool(re.search(rf'"model_type": *"{family}', read_text(config)))
+    return family in Path(detector).name.lower()
 
 
 def _digests(path: Path) -> list[str]:

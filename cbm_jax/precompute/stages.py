@@ -1,71 +1,42 @@
 """The stages that fill a store. Each returns its entry, and loads a model only if work is left."""
 
+import shutil
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from PIL import Image
 
 from cbm_jax import progress
 from cbm_jax.data.boxes import Boxes
+from cbm_jax.data.limits import in_bytes
 from cbm_jax.data.names import readable_class_name
+from cbm_jax.data.origin import Json
 from cbm_jax.errors import CbmError, argument
+from cbm_jax.extras import needs_extra
 from cbm_jax.io.arrays import STORED_DTYPES
-from cbm_jax.io.concepts import ConceptSet
+from cbm_jax.io.concepts import ConceptSet, Vocabulary
 from cbm_jax.io.listing import Images
 from cbm_jax.io.store.entry import Compute, Entry, Parts, PlannedEntry, Shard, require_same_model
 from cbm_jax.io.store.store import Store
-from cbm_jax.precompute.batching import (
-    IMAGES_AT_ONCE,
-    RowModel,
-    batches,
-    finite,
-    needs_precompute_extra,
-    row_by_row,
-)
-from cbm_jax.precompute.class_masks import masked_detections
+from cbm_jax.precompute import pretrained
+from cbm_jax.precompute.batching import batches, finite, row_by_row
 from cbm_jax.precompute.crops import choose_crops, cut
-from cbm_jax.precompute.reuse import known_boxes, known_crops
+from cbm_jax.precompute.pretrained import IMAGES_AT_ONCE, RowModel, backbone_rows, encoder_rows
+from cbm_jax.precompute.reuse import known_boxes, known_crops, masked_detections
 from cbm_jax.precompute.specs import (
     BackboneSpec,
     DetectorInputs,
+    PatchMode,
     Prompts,
-    is_grounding_dino,
+    TokenShape,
+    is_of_family,
     model_recipe,
 )
 from cbm_jax.progress import Advance
 
 if TYPE_CHECKING:
-    from cbm_jax.precompute.backbones import Backbone
-
-
-def load_backbone(spec: BackboneSpec, device: str | None = None) -> "Backbone":
-    progress.stage(f"Loading the backbone {spec.name}")
-    with needs_precompute_extra():
-        from cbm_jax.precompute.backbones import Backbone
-    return Backbone(spec, device)
-
-
-def from_stored_features(store: Store, spec: BackboneSpec, dtype: str) -> Compute | None:
-    """Computes CLIP's embeddings from its features, if the store has those: one matrix product."""
-    plain = replace(spec, projected=False)
-    if dtype != "float32" or spec.parse()[0] != "open_clip":
-        return None
-    if (features := store.plan("features", plain.recipe() | {"dtype": dtype}).finished()) is None:
-        return None
-    backbone = load_backbone(plain, "cpu")
-    require_same_model(
-        features.origin, backbone.origin, f"made {features.path}", "name a new store"
-    )
-    stored, readable = features.array("features"), features.array("readable")
-
-    def compute(rows: range, advance: Advance) -> Parts:
-        advance(len(rows))
-        at = slice(rows.start, rows.stop)
-        projected = backbone.project(stored[at]) * readable[at, None]
-        return {"features": projected, "readable": readable[at]}
-
-    return compute
+    from cbm_jax.precompute.encoders import Encoder
 
 
 @dataclass(frozen=True)
@@ -79,24 +50,26 @@ class Precompute:
     store: Store
     device: str | None = None
     shard: Shard = (0, 1)
+    dtype: str = "float32"  # of stored features and embeddings
+    batch_size: int | None = None  # of the models that embed pictures
 
-    def embed(
-        self, spec: BackboneSpec, dtype: str = "float32", batch_size: int | None = None
-    ) -> Entry | None:
+    def embed(self, spec: BackboneSpec) -> Entry | None:
         """Backbone features of every image. One that cannot be decoded keeps its row, marked."""
-        plan = self._features(spec, dtype)
+        plan = self.plan("features", spec)
         if entry := plan.finished():
             return entry
-        backbone = load_backbone(spec, self.device)
-        model = RowModel(
-            backbone.origin,
-            backbone.prepare,
-            lambda prepared: {"features": backbone.embed(prepared)},
-            batch_size or IMAGES_AT_ONCE,
-        )
-        compute = from_stored_features(self.store, spec, dtype) if spec.projected else None
-        compute = compute or row_by_row(model, self.images, self.store, plan)
-        return plan.fill(backbone.origin, len(self.store), compute, "Embedding images", self.shard)
+        model = backbone_rows(pretrained.load_backbone(spec, self.device))
+        compute = self.from_stored_features(spec) if spec.projected else None
+        return self.fill(plan, model, "Embedding images", compute)
+
+    def embed_tokens(self, spec: BackboneSpec, shape: TokenShape) -> Entry | None:
+        """A grid of backbone tokens for every image."""
+        plan = self.plan("tokens", spec, dtype="float16", **shape._asdict())
+        if entry := plan.finished():
+            return entry
+        model = backbone_rows(pretrained.load_token_backbone(spec, shape, self.device), "tokens")
+        _announce_size(model.example()["tokens"], len(self.store), plan)
+        return self.fill(plan, model, "Embedding token grids")
 
     def annotate(
         self,
@@ -135,7 +108,7 @@ class Precompute:
         if entry := plan.finished() or masked_detections(self.store, plan):
             return entry
         progress.stage(f"Loading the detector {detector_name}")
-        with needs_precompute_extra():
+        with needs_extra("precompute", f"The detector {detector_name}"):
             from cbm_jax.precompute.detectors import load_detector
             from cbm_jax.precompute.detectors.base import Prompt
         detector = load_detector(detector_name, vocabulary.concepts, self.device, inputs)
@@ -171,16 +144,9 @@ class Precompute:
             origin, recipe["rows"], compute, "Detecting concepts", self.shard, least_chunk
         )
 
-    def embed_crops(
-        self,
-        spec: BackboneSpec,
-        detections: Entry,
-        per_image: int,
-        dtype: str = "float32",
-        batch_size: int | None = None,
-    ) -> Entry | None:
+    def embed_crops(self, spec: BackboneSpec, detections: Entry, per_image: int) -> Entry | None:
         """Features of a few boxes of each training image, above the detector's own threshold."""
-        features = self._features(spec, dtype)
+        features = self.plan("features", spec)
         recipe = {
             "features": features.path.name,
             "detections": detections.name,
@@ -189,14 +155,13 @@ class Precompute:
         plan = self.store.plan("crops", recipe)
         if entry := plan.finished():
             return entry
-        backbone = load_backbone(spec, self.device)
-        require_same_model(
-            features.origin(), backbone.origin, f"made {features.path}", "name a new store"
-        )
+        backbone = pretrained.load_backbone(spec, self.device)
+        require_same_model(features.origin(), backbone.origin, f"made {features.path}")
         boxes = Boxes.from_table(detections.table("boxes", above=detections.origin["threshold"]))
         seeds = [int(digest, 16) for digest in self.store.rows["digest"].to_pylist()]
         crops = choose_crops(boxes.take(boxes.row < self.store.sizes["train"]), per_image, seeds)
-        width, known_in = _width(backbone), known_crops(self.store, plan, backbone.origin, crops)
+        known_in = known_crops(self.store, plan, backbone.origin, crops)
+        width, dtype = backbone_rows(backbone).example()["features"].size, STORED_DTYPES[self.dtype]
 
         def prepare(i: int) -> Any:
             return backbone.prepare(cut(self.images.open(crops.row[i]), crops.corners[i]))
@@ -204,10 +169,10 @@ class Precompute:
         def compute(which: range, advance: Advance) -> Parts:
             advance(len(done := known_in(which)))
             left = [i for i in which if i not in done]
-            for batch in batches(left, prepare, batch_size or IMAGES_AT_ONCE, advance):
+            for batch in batches(left, prepare, self.batch_size or IMAGES_AT_ONCE, advance):
                 done.update(zip(batch, backbone.embed(list(batch.values())), strict=True))
             kept = sorted(done)
-            embedded = np.array([done[i] for i in kept], STORED_DTYPES[dtype]).reshape(-1, width)
+            embedded = np.array([done[i] for i in kept], dtype).reshape(-1, width)
             return {
                 "features": finite(embedded, spec.name),
                 "boxes": crops.take(np.array(kept, int)).to_table(),
@@ -215,18 +180,112 @@ class Precompute:
 
         return plan.fill(backbone.origin, len(crops.row), compute, "Embedding crops", self.shard)
 
+    def plan(self, kind: str, spec: BackboneSpec, **settings: Any) -> PlannedEntry:
+        return self.store.plan(kind, spec.recipe() | {"dtype": self.dtype} | settings)
+
+    def fill(
+        self, plan: PlannedEntry, model: RowModel, label: str, compute: Compute | None = None
+    ) -> Entry | None:
+        """Fill an entry that has a row for each picture. `compute` is a quicker way, if any."""
+        model = model._replace(most_passes=self.batch_size or IMAGES_AT_ONCE)
+        compute = compute or row_by_row(model, self.images, self.store, plan)
+        return plan.fill(model.origin, len(self.store), compute, label, self.shard)
+
+    def from_stored_features(self, spec: BackboneSpec) -> Compute | None:
+        """Computes CLIP's embeddings by one matrix product, if the store has its features."""
+        plain = replace(spec, projected=False)
+        if self.dtype != "float32" or spec.parse()[0] != "open_clip":
+            return None
+        if (features := self.plan("features", plain).finished()) is None:
+            return None
+        backbone = pretrained.load_backbone(plain, "cpu")
+        require_same_model(features.origin, backbone.origin, f"made {features.path}")
+        stored, readable = features.array("features"), features.array("readable")
+
+        def compute(rows: range, advance: Advance) -> Parts:
+            advance(len(rows))
+            at = slice(rows.start, rows.stop)
+            projected = backbone.project(stored[at]) * readable[at, None]
+            return {"features": projected, "readable": readable[at]}
+
+        return compute
+
     def _usual_inputs(self, detector_name: str) -> DetectorInputs:
         """The default `inputs`: VLG-CBM's for Grounding DINO, unless the store began otherwise."""
-        if not is_grounding_dino(detector_name):
+        if not is_of_family(detector_name, "grounding-dino"):
             return "verbatim"
         model = model_recipe(detector_name).items()
         recipes = [r for store in self.store.generations() for r in store.recipes("detections")]
         used = {recipe.get("inputs") for recipe in recipes if model <= recipe.items()}
         return "verbatim" if used == {None} else "vlg-cbm"
 
-    def _features(self, spec: BackboneSpec, dtype: str) -> PlannedEntry:
-        return self.store.plan("features", {**spec.recipe(), "dtype": dtype})
+
+@dataclass(frozen=True)
+class Embedder:
+    """The stages of an image–text model, which is loaded once, and freed with this object."""
+
+    stages: Precompute
+    spec: BackboneSpec
+
+    def embed_images(self, per_class: int | None = None) -> Entry | None:
+        """Embed every image, or only `per_class` training images of each class."""
+        limit = {"per_class": per_class} if per_class else {}
+        plan = self.stages.plan("embeddings", self.spec, **limit)
+        if entry := plan.finished():
+            return entry
+        for entry in self.stages.store.entries("patches"):  # their pass gave the whole images too
+            if entry.recipe == plan.recipe | {"grid": entry.recipe["grid"], "mode": "tokens"}:
+                arrays = {name: entry.array(name) for name in ("features", "readable")}
+                return plan.write(entry.origin, arrays)
+        compute = None if per_class else self.stages.from_stored_features(self.spec)
+        model = encoder_rows(self._encoder)
+        return self.stages.fill(plan, model, "Embedding images for text", compute)
+
+    def embed_patches(self, grid: int, mode: PatchMode) -> Entry | None:
+        plan = self.stages.plan("patches", self.spec, grid=grid, mode=mode)
+        if entry := plan.finished():
+            return entry
+        model = encoder_rows(self._encoder, grid, mode, whole=False)
+        return self.stages.fill(plan, model, f"Embedding {grid} × {grid} patches")
+
+    def embed_texts(self, vocabulary: Vocabulary, template: str = "{}") -> Entry:
+        """Embed the concepts and the class names, each put into `template`."""
+        store = self.stages.store
+        plan = store.plan("texts", self._model | {"template": template} | vocabulary._asdict())
+        if entry := plan.finished():
+            return entry
+        classes = [readable_class_name(str(name)) for name in store.classes]
+        parts = {
+            part: self._encoder.texts([template.replace("{}", name) for name in names])
+            for part, names in (("concepts", vocabulary.concepts), ("classes", classes))
+            if names
+        }
+        return plan.write(self._encoder.origin, parts)
+
+    @cached_property
+    def _model(self) -> Json:
+        """The part of a recipe that names the model, whatever it is shown of a picture."""
+        return replace(self.spec, resize=None).recipe()
+
+    @cached_property
+    def _encoder(self) -> "Encoder":
+        """Raises if the model has changed since it made any of the store's embeddings."""
+        encoder = pretrained.load_encoder(self.spec, self.stages.device)
+        for entry in self.stages.store.entries("embeddings", "patches", "texts"):
+            if self._model.items() <= entry.recipe.items():
+                require_same_model(entry.origin, encoder.origin, f"made {entry.path}")
+        return encoder
 
 
-def _width(backbone: "Backbone") -> int:
-    return backbone.embed([backbone.prepare(Image.new("RGB", (64, 64)))]).shape[1]
+def _announce_size(one: np.ndarray, images: int, plan: PlannedEntry) -> None:
+    """Say how large an entry of rows like `one` will be, and refuse it if the disk has no room."""
+    size, folder = images * one.nbytes, plan.path.parent
+    what = f"{' × '.join(map(str, one.shape))} tokens of {images:,} images take {in_bytes(size)}"
+    written = sum(file.stat().st_size for file in folder.glob(f"{plan.path.name}.partial/*/*.npy"))
+    if 2 * size - written > (free := shutil.disk_usage(folder).free):
+        raise CbmError(
+            f"The {what}, and twice that while their chunks are joined, but {folder} has "
+            f"{in_bytes(free)} free. Pool them with {argument('embed.token_grid', 7)}, or keep "
+            "the store on a larger disk."
+        )
+    progress.say(f"The {what}")

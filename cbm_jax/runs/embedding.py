@@ -17,11 +17,10 @@ from cbm_jax.io.store.entry import changed_preprocessing, require_same_weights
 from cbm_jax.models.base import Model
 from cbm_jax.models.gated_inputs import Embeddings
 from cbm_jax.models.provenance import Provenance
-from cbm_jax.precompute.batching import IMAGES_AT_ONCE, RowModel, batches
-from cbm_jax.precompute.embeddings import encode_patches, open_encoder, prepare_patches
+from cbm_jax.precompute import pretrained
+from cbm_jax.precompute.batching import batches
+from cbm_jax.precompute.pretrained import RowModel, backbone_rows, encoder_rows
 from cbm_jax.precompute.specs import BackboneSpec, TokenShape
-from cbm_jax.precompute.stages import load_backbone
-from cbm_jax.precompute.tokens import load_token_backbone
 
 Photo = str | Path | Image.Image
 
@@ -89,7 +88,7 @@ def photo_reader(origin: Origin, checkpoint: Path | None, device: str | None) ->
             "The model was trained on imported features, so its backbone is not known. Compute the "
             "image's features as you did those, and call model.explain(features)."
         )
-    reader = _READERS[origin.field](BackboneSpec.of(recorded, checkpoint), device, origin)
+    reader = _load(BackboneSpec.of(recorded, checkpoint), device, origin)
     way_out = f"give {argument('checkpoint')}"
     require_same_weights(recorded, reader.origin, "the model was trained on", way_out)
     if changed := changed_preprocessing(recorded, reader.origin):
@@ -100,38 +99,11 @@ def photo_reader(origin: Origin, checkpoint: Path | None, device: str | None) ->
     return reader
 
 
-def _backbone(spec: BackboneSpec, device: str | None, origin: Origin) -> RowModel:
-    backbone = load_backbone(spec, device)
-
-    def encode(prepared: list[Any]) -> dict[str, np.ndarray]:
-        return {"features": backbone.embed(prepared)}
-
-    return RowModel(backbone.origin, backbone.prepare, encode, IMAGES_AT_ONCE)
-
-
-def _token_backbone(spec: BackboneSpec, device: str | None, origin: Origin) -> RowModel:
-    backbone = load_token_backbone(spec, TokenShape(**origin.backbone["tokens"]), device)
-
-    def encode(prepared: list[Any]) -> dict[str, np.ndarray]:
-        return {"features": backbone.embed(prepared)}
-
-    return RowModel(backbone.origin, backbone.prepare, encode, IMAGES_AT_ONCE)
-
-
-def _encoder(spec: BackboneSpec, device: str | None, origin: Origin) -> RowModel:
-    encoder, patches = open_encoder(spec, device), origin.patches
-
-    def prepare(image: Any) -> tuple[Any, list[Any]]:
-        return encoder.prepare(image), prepare_patches(encoder, image, **patches) if patches else []
-
-    def encode(prepared: list[Any]) -> dict[str, np.ndarray]:
-        wholes, cells = zip(*prepared, strict=True)
-        inputs = encode_patches(encoder, list(cells), **patches) if patches else {}
-        return inputs if "features" in inputs else inputs | {"features": encoder.images(wholes)}
-
-    passes = patches["grid"] ** 2 if patches and patches["mode"] == "crops" else 1
-    return RowModel(encoder.origin, prepare, encode, max(1, IMAGES_AT_ONCE // passes))
-
-
-# By the array of `ConceptData` that a model reads, what computes it from photos.
-_READERS = {"features": _backbone, "embeddings": _encoder, "tokens": _token_backbone}
+def _load(spec: BackboneSpec, device: str | None, origin: Origin) -> RowModel:
+    """What computes, from photos, the array of `ConceptData` that a model reads."""
+    if origin.field == "embeddings":
+        return encoder_rows(pretrained.load_encoder(spec, device), **origin.patches or {})
+    if origin.field == "tokens":
+        shape = TokenShape(**origin.backbone["tokens"])
+        return backbone_rows(pretrained.load_token_backbone(spec, shape, device))
+    return backbone_rows(pretrained.load_backbone(spec, device))

@@ -9,21 +9,17 @@ from cbm_jax.data.origin import Json
 from cbm_jax.errors import CbmError, argument
 from cbm_jax.io.concepts import ConceptSet, Vocabulary, read_concepts, read_names
 from cbm_jax.io.hierarchy import read_hierarchy
-from cbm_jax.io.store.attributes import store_truth
 from cbm_jax.io.store.dataset import Sources, Wanted, choose_entry, find_sources, missing
 from cbm_jax.io.store.entry import Entry, Shard
 from cbm_jax.io.store.images import store_images
-from cbm_jax.io.store.places import store_parts, store_places
 from cbm_jax.io.store.sources import open_images
 from cbm_jax.io.store.store import Store
+from cbm_jax.io.store.truth import store_parts, store_places, store_truth
 from cbm_jax.io.truth import has_concept_columns
 from cbm_jax.methods.allowed_weights import no_own_concepts
-from cbm_jax.precompute.class_masks import is_owl
-from cbm_jax.precompute.embeddings import Embedder
-from cbm_jax.precompute.memory import release_gpu_memory
-from cbm_jax.precompute.specs import TokenShape, model_recipe
-from cbm_jax.precompute.stages import Precompute
-from cbm_jax.precompute.tokens import embed_tokens
+from cbm_jax.precompute.pretrained import release_gpu_memory
+from cbm_jax.precompute.specs import TokenShape, is_of_family, model_recipe
+from cbm_jax.precompute.stages import Embedder, Precompute
 from cbm_jax.runs.claims import claimed
 from cbm_jax.runs.config import Config, local_path
 
@@ -135,12 +131,13 @@ class Stages:
 
     def __init__(self, config: Config, shard: Shard = (0, 1)) -> None:
         names = read_names(local_path(config.class_names)) if config.class_names else None
-        self.config, self.shard = config, shard
+        self.config = config
         columns, bits = config.table, config.pixel_bits
         self.images = open_images(config.required("images"), names, columns, bits)
         config.require_task(self.images.targets is not None)
         self.store = store_images(self.images, config.store_path)
-        self._precompute = Precompute(self.images, self.store, config.device, shard)
+        dtype, batch = config.embed.dtype, config.embed.batch_size
+        self._precompute = Precompute(self.images, self.store, config.device, shard, dtype, batch)
 
     @cached_property
     def concepts(self) -> Vocabulary:
@@ -148,37 +145,26 @@ class Stages:
 
     def embed(self, needs: Collection[str]) -> dict[str, Entry | None]:
         config, settings, entries = self.config, self.config.embed, dict[str, Entry | None]()
-        encoder = Embedder(
-            self.store,
-            config.encoder,
-            settings.dtype,
-            config.device,
-            settings.batch_size,
-            self.shard,
-        )
+        encoder = Embedder(self._precompute, config.encoder)
         if "texts" in needs:
             entries["texts"] = encoder.embed_texts(self.concepts, config.encode.template)
         if "patches" in needs:  # before the whole images, which pooled tokens give for free
-            grid, mode = config.encode.grid, config.encode.mode
-            entries["patches"] = encoder.embed_patches(self.images, grid, mode)
+            entries["patches"] = encoder.embed_patches(config.encode.grid, config.encode.mode)
         if _EMBEDDINGS in needs or config.use.features == _EMBEDDINGS:
-            entries[_EMBEDDINGS] = encoder.embed_images(self.images, config.encode.per_class)
+            entries[_EMBEDDINGS] = encoder.embed_images(config.encode.per_class)
         if "features" in needs and config.use.features != _EMBEDDINGS:
-            entries["features"] = self._precompute.embed(
-                config.backbone, settings.dtype, settings.batch_size
-            )
+            entries["features"] = self._precompute.embed(config.backbone)
         if "tokens" in needs:
             shape = TokenShape(settings.token_grid, settings.token_width)
-            entries["tokens"] = embed_tokens(
-                self._precompute, config.backbone, shape, settings.batch_size
-            )
+            entries["tokens"] = self._precompute.embed_tokens(config.backbone, shape)
         return entries
 
     def annotate(self) -> Entry | None:
         settings, concepts = self.config.annotate, _concept_set(self.concepts, self.store)
         detector, train, prompts = self.config.detector, self.config.train, settings.prompts
         # An OWL detector scores all concepts in the time that it takes for a few.
-        if train.prompts == "all" or (train.prompts == "all if cheap" and is_owl(detector)):
+        is_cheap = is_of_family(detector, "owlv")
+        if train.prompts == "all" or (train.prompts == "all if cheap" and is_cheap):
             prompts = prompts or "all"
         return self._precompute.annotate(
             detector,
@@ -191,10 +177,8 @@ class Stages:
         )
 
     def crop(self, detections: Entry) -> Entry | None:
-        settings = self.config.embed
-        return self._precompute.embed_crops(
-            self.config.backbone, detections, settings.crops, settings.dtype, settings.batch_size
-        )
+        config = self.config
+        return self._precompute.embed_crops(config.backbone, detections, config.embed.crops)
 
 
 def _vocabulary(config: Config, store: Store) -> Vocabulary:

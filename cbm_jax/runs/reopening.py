@@ -17,12 +17,11 @@ from cbm_jax.errors import CbmError, argument
 from cbm_jax.io import remote
 from cbm_jax.io.columns import TableSettings
 from cbm_jax.io.outputs import RUN_RECORD, Output
-from cbm_jax.io.store.attributes import store_truth
 from cbm_jax.io.store.dataset import Sources
 from cbm_jax.io.store.entry import Entry
 from cbm_jax.io.store.loading import splits_of
-from cbm_jax.io.store.places import store_places
 from cbm_jax.io.store.store import Store
+from cbm_jax.io.store.truth import store_places, store_truth
 from cbm_jax.methods import METHODS
 from cbm_jax.methods.experiment import Experiment
 from cbm_jax.methods.settings import validated

@@ -178,8 +178,8 @@ def test_a_config_runs_on_a_miniature_of_its_data_set(name, lists, tmp_path, mon
         return (lists == "real" and real_file(digest)) or tmp_path / small
 
     monkeypatch.setattr("cbm_jax.runs.config.fetch", fetch)
-    monkeypatch.setattr("cbm_jax.precompute.stages.load_backbone", StandIn)
-    monkeypatch.setattr("cbm_jax.precompute.embeddings.open_encoder", StandIn)
+    monkeypatch.setattr("cbm_jax.precompute.pretrained.load_backbone", StandIn)
+    monkeypatch.setattr("cbm_jax.precompute.pretrained.load_encoder", StandIn)
     monkeypatch.setattr("cbm_jax.precompute.detectors.load_detector", stand_in_detector)
     changes = {"images": tmp_path / "images.csv", "out": tmp_path / "out", "compare.seeds": [0]}
     changes |= {"head.nec": [1], "head.tol": 0.3}

@@ -13,7 +13,7 @@ from cbm_jax import CbmError, load, load_data, run
 from cbm_jax.data.boxes import Boxes
 from cbm_jax.io.store.dataset import find_sources
 from cbm_jax.io.store.store import Store
-from cbm_jax.precompute import stages
+from cbm_jax.precompute import pretrained, stages
 
 pytest.importorskip("transformers")
 
@@ -94,7 +94,8 @@ def test_run_explain_and_rerun(cbm, tmp_path, images, models, monkeypatch):
     refused = cbm("explain", out, images / "red/000.png", "--checkpoint", other, status=2)
     assert "other weights" in refused.err
 
-    monkeypatch.setattr(stages, "needs_precompute_extra", None)  # loading any model would fail
+    for module in (pretrained, stages):
+        monkeypatch.setattr(module, "needs_extra", None)  # loading any model would fail
     assert cbm(*command, "--set", "train.epochs=30").out == first.out
 
 
@@ -128,8 +129,16 @@ def test_prompts_decide_which_concepts_an_image_is_asked_about(
     cbm, tmp_path, models, prompts, detector
 ):
     images, store = paint_images(tmp_path / "images", 3), tmp_path / "store"
-    other = ["--detector", models.dino] if detector == "dino" else []
-    options = [*models.annotate, *other, "--prompts", prompts, "--set", "annotate.floor=0"]
+    _, owl, *concepts = models.annotate
+    options = [
+        "--detector",
+        models.dino if detector == "dino" else owl,
+        *concepts,
+        "--prompts",
+        prompts,
+        "--set",
+        "annotate.floor=0",
+    ]
     cbm("annotate", "--images", images, "--store", store, *options)
     (entry,) = Store(store).entries("detections")
     boxes, names = Boxes.from_table(entry.table("boxes")), entry.recipe["concepts"]

@@ -9,9 +9,10 @@ from cbm_jax import CbmError, CbmWarning
 from cbm_jax.data.concept_labels import ArrayAnnotations, MatchedLabels
 from cbm_jax.data.groups import ConceptGroup
 from cbm_jax.io.columns import MINUS_ONE, TableSettings, flag
-from cbm_jax.io.store.attributes import concept_groups, store_truth
+from cbm_jax.io.store.annotations import concept_groups
 from cbm_jax.io.store.sources import open_images
 from cbm_jax.io.store.store import Store
+from cbm_jax.io.store.truth import store_truth
 from cbm_jax.io.truth import read_truth
 
 

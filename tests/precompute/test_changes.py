@@ -159,7 +159,7 @@ def test_a_new_concept_annotates_just_its_class(fill):
 
 @needs_torch
 def test_unfinished_work_is_kept_too_unless_the_weights_differ(root, models, opened, monkeypatch):
-    from cbm_jax.precompute import stages
+    from cbm_jax.precompute import pretrained
 
     def embed(shard=(0, 1)):
         opened.clear()
@@ -172,9 +172,9 @@ def test_unfinished_work_is_kept_too_unless_the_weights_differ(root, models, ope
     (root / "train/red/029.png").unlink()
     assert embed() == 92 - 64
     (root / "train/red/028.png").unlink()
-    backbone = stages.load_backbone(models.backbone)
+    backbone = pretrained.load_backbone(models.backbone)
     backbone.origin["weights"] = "those of a newer revision"
-    monkeypatch.setattr(stages, "load_backbone", lambda *_: backbone)
+    monkeypatch.setattr(pretrained, "load_backbone", lambda *_: backbone)
     assert embed() == 91
 
 

@@ -20,9 +20,9 @@ from cbm_jax.data.grid import patch_corners  # noqa: E402
 from cbm_jax.io.store.images import store_images  # noqa: E402
 from cbm_jax.io.store.sources import open_images  # noqa: E402
 from cbm_jax.io.store.store import Store  # noqa: E402
-from cbm_jax.precompute.embeddings import Embedder, encode_patches, open_encoder, prepare_patches  # noqa: E402
+from cbm_jax.precompute.pretrained import encoder_rows, load_backbone, load_encoder  # noqa: E402
 from cbm_jax.precompute.specs import BackboneSpec  # noqa: E402
-from cbm_jax.precompute.stages import Precompute, load_backbone  # noqa: E402
+from cbm_jax.precompute.stages import Embedder, Precompute  # noqa: E402
 
 PICTURE = Image.fromarray(np.random.default_rng(0).integers(256, size=(40, 60, 3), dtype=np.uint8))
 
@@ -37,7 +37,7 @@ def folder(request, tmp_path_factory):
 
 
 def test_images_and_texts_are_those_of_the_whole_model(folder):
-    encoder, texts = open_encoder(BackboneSpec(folder)), ["red wing", "a long tail"]
+    encoder, texts = load_encoder(BackboneSpec(folder)), ["red wing", "a long tail"]
     tokens = tf.AutoTokenizer.from_pretrained(folder)(
         texts, padding="max_length", max_length=24, return_tensors="pt"
     )
@@ -52,8 +52,9 @@ def test_images_and_texts_are_those_of_the_whole_model(folder):
 
 
 def test_a_patch_is_the_embedding_of_its_cell_of_what_the_encoder_sees(folder):
-    encoder = open_encoder(BackboneSpec(folder))
-    patches = encode_patches(encoder, [prepare_patches(encoder, PICTURE, 2, "crops")], 2, "crops")
+    encoder = load_encoder(BackboneSpec(folder))
+    model = encoder_rows(encoder, 2, "crops")
+    patches = model.encode([model.prepare(PICTURE)])
     top_right = {"centre": (30, 0, 50, 20), "whole": (30, 0, 60, 20)}[encoder.frame]
     assert encoder.frame == ("centre" if "clip" in folder.rsplit("/", 1)[1] else "whole")
     alone = encoder.images([encoder.prepare(PICTURE.crop(top_right))])
@@ -65,7 +66,7 @@ def test_a_patch_is_the_embedding_of_its_cell_of_what_the_encoder_sees(folder):
 
 def test_resizing_shows_the_encoder_the_middle_of_the_picture(folder):
     """A picture whose shorter side has 40 pixels already, of which the model takes 32."""
-    plain, middle = (open_encoder(BackboneSpec(folder, resize=size)) for size in (None, 40))
+    plain, middle = (load_encoder(BackboneSpec(folder, resize=size)) for size in (None, 40))
     top_right = patch_corners(PICTURE.size, 2, middle.frame)[1] * [60, 40, 60, 40]
     np.testing.assert_allclose(top_right, (30, 4, 46, 20))
     assert torch.equal(middle.prepare(PICTURE), plain.prepare(PICTURE.crop((14, 4, 46, 36))))
@@ -76,7 +77,7 @@ def test_resizing_shows_the_encoder_the_middle_of_the_picture(folder):
 
 
 def test_bfloat16_is_used_where_the_processor_has_it_and_changes_little(folder, monkeypatch):
-    encoder = open_encoder(BackboneSpec(folder))
+    encoder = load_encoder(BackboneSpec(folder))
     exact = encoder.images([encoder.prepare(PICTURE)])
     monkeypatch.delenv("CBM_JAX_FLOAT32")
     for has_it in (False, True):
@@ -87,7 +88,7 @@ def test_bfloat16_is_used_where_the_processor_has_it_and_changes_little(folder, 
 
 
 def test_pooled_tokens_belong_to_their_region(folder):
-    encoder = open_encoder(BackboneSpec(folder))
+    encoder = load_encoder(BackboneSpec(folder))
     plain = Image.new("RGB", (32, 32), "grey")
     marked = plain.copy()
     marked.paste("red", (0, 16, 16, 32))
@@ -115,7 +116,7 @@ def tiny_pair(tmp_path):
 
 def test_open_clip_embeds_as_its_own_model_does(tmp_path):
     open_clip, peer, transform = tiny_pair(tmp_path)
-    encoder = open_encoder(BackboneSpec("open_clip:tiny-pair", tmp_path / "weights.pt"))
+    encoder = load_encoder(BackboneSpec("open_clip:tiny-pair", tmp_path / "weights.pt"))
     with torch.no_grad():
         image = peer.encode_image(transform(PICTURE)[None])
         text = peer.encode_text(open_clip.get_tokenizer("tiny-pair")(["a long red wing", "wing"]))
@@ -135,7 +136,7 @@ def test_clips_embeddings_come_from_its_stored_features_without_a_second_pass(tm
     with torch.no_grad():
         pixels = torch.stack([transform(images.open(row)) for row in range(len(store))])
         expected = peer.encode_image(pixels)
-    few = Embedder(store, spec).embed_images(images, per_class=1)
+    few = Embedder(Precompute(images, store), spec).embed_images(per_class=1)
     chosen = np.array(few.array("readable"))
     assert store.labels[chosen].tolist() == [0, 1, 2]
     assert np.flatnonzero(chosen).max() < store.sizes["train"]
@@ -144,7 +145,7 @@ def test_clips_embeddings_come_from_its_stored_features_without_a_second_pass(tm
     assert Precompute(images, store).embed(spec).array("features").shape == (12, 64)
     shutil.rmtree(tmp_path / "photos")
     projected = Precompute(images, store).embed(replace(spec, projected=True))
-    for entry in (projected, Embedder(store, spec).embed_images(images)):
+    for entry in (projected, Embedder(Precompute(images, store), spec).embed_images()):
         np.testing.assert_allclose(entry.array("features"), expected, atol=1e-5)
     backbone = load_backbone(BackboneSpec.of(projected.origin))
     np.testing.assert_allclose(backbone.embed(pixels), expected, atol=1e-5)

@@ -23,9 +23,9 @@ from cbm_jax.data.boxes import Boxes
 from cbm_jax.io.concepts import ConceptSet
 from cbm_jax.io.listing import Images
 from cbm_jax.io.store.sources import open_images
+from cbm_jax.precompute.pretrained import load_token_backbone
 from cbm_jax.precompute.specs import BackboneSpec, TokenShape
 from cbm_jax.precompute.stages import Precompute
-from cbm_jax.precompute.tokens import embed_tokens, load_token_backbone
 
 
 def tokens_of(spec, images, **shape):
@@ -87,13 +87,13 @@ def stages(tmp_path):
 
 def test_the_size_is_said_first_and_a_full_disk_is_refused(stages, tmp_path, capsys, monkeypatch):
     spec = BackboneSpec(tiny_models.vision(tmp_path / "backbone"))
-    tokens = embed_tokens(stages, spec, TokenShape()).array("tokens")
+    tokens = stages.embed_tokens(spec, TokenShape()).array("tokens")
     assert (tokens.shape, tokens.dtype) == ((9, 2, 2, 40), np.float16)
     assert "2 × 2 × 40 tokens of 9 images take 2.8 KiB" in capsys.readouterr().err
 
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     with pytest.raises(CbmError, match=r"1,000\.0 bytes free.*token_grid"):
-        embed_tokens(stages, spec, TokenShape(grid=1))
+        stages.embed_tokens(spec, TokenShape(grid=1))
 
 
 def test_owls_class_boxes_come_from_its_boxes_of_all_concepts(stages, tmp_path, monkeypatch):

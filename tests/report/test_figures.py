@@ -21,7 +21,7 @@ def test_figures_keep_odd_names_as_text(odd, tmp_path):
     row = run.test.rows[run.test.class_indices == 2][0]
     with pytest.warns(CbmWarning, match="made from arrays"):
         report(odd, figures=tmp_path, suffix="svg", nec=2, image=run.store.rows["id"][row].as_py())
-    assert {path.stem for path in tmp_path.iterdir()} == {
+    assert {path.stem for path in tmp_path.glob("*.svg")} == {
         "anec",
         "decision",
         "nonzero_weights",

@@ -17,7 +17,7 @@ from cbm_jax.analyses import trials
 from cbm_jax.analyses.baselines import prefixed_warnings
 from cbm_jax.errors import warn
 from cbm_jax.io.store.importing import import_arrays
-from cbm_jax.precompute.memory import release_gpu_memory
+from cbm_jax.precompute.pretrained import release_gpu_memory
 from cbm_jax.runs.config import read_config
 
 QUICK = {"head.nec": [2], "train.epochs": 2}

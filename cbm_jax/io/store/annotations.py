@@ -1,4 +1,4 @@
-"""Binary concept labels of images and of crops, from a store's scores and a threshold."""
+"""What a store says of the concepts in images and crops: binary labels, boxes and true places."""
 
 import math
 from functools import cache, lru_cache, partial
@@ -8,8 +8,9 @@ from scipy.sparse import csr_array, vstack
 
 from cbm_jax.data.boxes import Boxes, iou
 from cbm_jax.data.concept_labels import MISSING, Annotations, ConceptLabels, Crops
+from cbm_jax.data.groups import ConceptGroup
+from cbm_jax.data.places import Places
 from cbm_jax.errors import CbmError
-from cbm_jax.io.store.attributes import concept_groups
 from cbm_jax.io.store.entry import Entry
 
 _SAME_OBJECT_IOU = 0.5
@@ -72,6 +73,15 @@ def read_true_labels(entry: Entry) -> ConceptLabels:
         vstack([csr_array(part == value) for part in parts], format="csr") for value in (1, MISSING)
     )
     return ConceptLabels(entry.recipe["concepts"], 0.5, present, missing, concept_groups(entry))
+
+
+def concept_groups(truth: Entry) -> list[ConceptGroup]:
+    """The attributes whose values are among the entry's concepts."""
+    return [ConceptGroup(**group) for group in truth.recipe.get("groups", [])]
+
+
+def stored_places(entry: Entry) -> Places:
+    return Places(entry.recipe["names"], Boxes.from_table(entry.table("boxes")))
 
 
 def read_crops(entry: Entry, detections: Entry, threshold: float) -> Crops:

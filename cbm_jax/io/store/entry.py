@@ -233,7 +233,9 @@ def finished_chunks(folder: Path, kind: str) -> Iterator[tuple[Json, Entry, rang
             yield plan, Entry(path), range(int(path.name), int(path.name) + plan["chunk_size"])
 
 
-def require_same_model(recorded: Json, loaded: Json, what: str, way_out: str) -> None:
+def require_same_model(
+    recorded: Json, loaded: Json, what: str, way_out: str = "name a new store"
+) -> None:
     """Refuse to put one model's output beside another's. `what` is what the first one did."""
     require_same_weights(recorded, loaded, what, way_out)
     if changed := changed_preprocessing(recorded, loaded):

@@ -12,11 +12,14 @@ from cbm_jax.data.data_splits import Splits
 from cbm_jax.data.origin import Origin
 from cbm_jax.data.splits import SPLITS
 from cbm_jax.errors import CbmError, some, warn
-from cbm_jax.io.store.annotations import StoredAnnotations, StoredTruth
-from cbm_jax.io.store.attributes import concept_groups
+from cbm_jax.io.store.annotations import (
+    StoredAnnotations,
+    StoredTruth,
+    concept_groups,
+    stored_places,
+)
 from cbm_jax.io.store.dataset import Sources
 from cbm_jax.io.store.entry import Entry
-from cbm_jax.io.store.places import stored_places
 from cbm_jax.io.store.sources import images_of
 from cbm_jax.io.store.store import Store
 

@@ -9,7 +9,7 @@ import numpy as np
 from cbm_jax.data.names import concept_key, readable_class_name
 from cbm_jax.errors import CbmError
 from cbm_jax.extras import needs_extra
-from cbm_jax.precompute.embeddings import open_encoder
+from cbm_jax.precompute.pretrained import load_encoder
 from cbm_jax.precompute.specs import LIBRARIES, PRESETS, BackboneSpec
 
 _ROWS_AT_ONCE = 1024
@@ -144,7 +144,7 @@ def open_likeness(
 
 def _open(name: str, device: str | None) -> Embed:
     if name.partition(":")[0] in LIBRARIES:
-        return open_encoder(BackboneSpec(name), device).texts
+        return load_encoder(BackboneSpec(name), device).texts
     with needs_extra("precompute", f"The text encoder {name}"):
         from cbm_jax.precompute.proposals.torch_models import SentenceEncoder
     return SentenceEncoder(name, device).texts

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, TopPLogitsWarper
 
 from cbm_jax.errors import CbmError
-from cbm_jax.precompute.loading import from_transformers, loading, pick_device, quiet_transformers
+from cbm_jax.precompute.loading import from_transformers, loading, pick_device
 from cbm_jax.precompute.proposals.asking import TEMPERATURE, Request
 from cbm_jax.precompute.proposals.replies import Reply
 
@@ -34,7 +34,6 @@ class Sampler:
 class ChatModel:
     def __init__(self, name: str, device: str | None) -> None:
         self._name, self._device = name, pick_device(device)
-        quiet_transformers()
         way_out = "give a folder as --model, or use --endpoint"
         with loading("language model", name, way_out):
             self._tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")

@@ -4,9 +4,10 @@ from helpers import paint_images
 
 from cbm_jax import CbmError, CbmWarning
 from cbm_jax.io.cub import read_parts
+from cbm_jax.io.store.annotations import stored_places
 from cbm_jax.io.store.images import store_images
-from cbm_jax.io.store.places import store_places, stored_places
 from cbm_jax.io.store.sources import open_images
+from cbm_jax.io.store.truth import store_places
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ from helpers import SHARED, needs_shared
 from cbm_jax import CbmError, CbmWarning
 from cbm_jax.io.concepts import read_names
 from cbm_jax.io.hierarchy import read_hierarchy
-from cbm_jax.io.store.attributes import store_truth
 from cbm_jax.io.store.store import Store
+from cbm_jax.io.store.truth import store_truth
 from cbm_jax.io.torch_files import read_pt, write_pt
 
 CLASSES = ["001.Sea_Gull", "002.Crow"]

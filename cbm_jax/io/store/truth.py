@@ -1,4 +1,4 @@
-"""True concept labels in a store."""
+"""Putting into a store what people have labelled: true concepts, their parts and their places."""
 
 import hashlib
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from cbm_jax import progress
+from cbm_jax.data.boxes import Boxes
 from cbm_jax.data.concept_labels import MISSING
 from cbm_jax.data.groups import ConceptGroup
 from cbm_jax.data.origin import Json
@@ -16,7 +17,7 @@ from cbm_jax.io.columns import TableSettings
 from cbm_jax.io.images import PathIndex, tables_in
 from cbm_jax.io.store.entry import Entry
 from cbm_jax.io.store.store import Store
-from cbm_jax.io.truth import TrueLabels, read_truth
+from cbm_jax.io.truth import TrueLabels, read_places, read_truth
 
 
 def store_truth(
@@ -48,9 +49,28 @@ def store_truth(
     return plan.write({"model": None}, {"values": truth.values})
 
 
-def concept_groups(truth: Entry) -> list[ConceptGroup]:
-    """The attributes whose values are among the entry's concepts."""
-    return [ConceptGroup(**group) for group in truth.recipe.get("groups", [])]
+def store_places(store: Store, source: Path, aside: Path | None = None) -> Entry:
+    """Store the points or boxes of a table or of CUB's folder.
+
+    `aside` is a folder for the entry, if the store is to stay as it is.
+    """
+    table = cub.read_parts(source) if source.is_dir() else read_places(source)
+    paths, path_of = np.unique(table.paths, return_inverse=True)
+    rows = _match_rows(paths.tolist(), store, source)
+    names, name_of = np.unique(table.names, return_inverse=True)
+    boxes = Boxes(rows[path_of], name_of, np.ones(len(name_of)), table.corners)
+    boxes = boxes.take(boxes.row >= 0).in_order()
+    digest = hashlib.sha256(np.column_stack(boxes).tobytes()).hexdigest()[:16]
+    recipe = {"names": names.tolist(), "files": [digest]}
+    plan = store.plan_import("places", recipe, aside)
+    return plan.write({"model": None}, {"boxes": boxes.to_table()})
+
+
+def store_parts(store: Store, parts: dict[str, str]) -> Entry | None:
+    """Keep the parts that a concept file names, for runs that are given only the store."""
+    if parts or store.entries("parts"):  # an empty entry replaces parts that were removed
+        entry = store.plan_import("parts", {"parts": parts}).write({"model": None}, {})
+    return entry if parts else None
 
 
 def _read(paths: list[Path], settings: TableSettings, majority: int | None) -> TrueLabels:
@@ -69,7 +89,7 @@ def _read(paths: list[Path], settings: TableSettings, majority: int | None) -> T
 
 def _in_store_order(truth: TrueLabels, store: Store, source: Path) -> TrueLabels:
     ids = store.rows["id"].to_pylist()
-    rows = match_rows(truth.paths, store, source, truth.folders)
+    rows = _match_rows(truth.paths, store, source, truth.folders)
     if absent := [ids[row] for row in np.setdiff1d(np.arange(len(ids)), rows)]:
         warn(f"{source.name} has no true labels for {some(absent, 3)}. They count as missing.")
     values = np.full((len(ids), len(truth.concepts)), MISSING, np.int8)
@@ -104,7 +124,7 @@ def _class_majorities(truth: TrueLabels, store: Store, least_classes: int) -> Tr
     return truth._replace(concepts=concepts, values=values, groups=groups)
 
 
-def match_rows(
+def _match_rows(
     paths: list[str], store: Store, source: Path, folders: Sequence[str] = ()
 ) -> np.ndarray:
     """Each path's row in the store, or -1. `folders` are those of the tables that list them."""
