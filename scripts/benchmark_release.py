@@ -52,6 +52,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as earlier:
         archive = subprocess.check_output(["git", "archive", args.commit, "cbm_jax"], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", earlier], input=archive, check=True)
+        if (build := Path(earlier, "cbm_jax/solver/native/build.py")).exists():  # its C kernels
+            subprocess.run([sys.executable, build], stdout=subprocess.DEVNULL, check=True)
         for name, call in CALLS.items():
             if file := getattr(args, name):
                 runs = [

@@ -91,12 +91,14 @@ def first_job(data: cbm.ConceptData, method: str) -> Job:
 
 
 def programs(
-    size: Size, machine: Machine, mesh: Mesh
+    size: Size, machine: Machine, mesh: Mesh, only: list[str] | None = None
 ) -> Iterator[tuple[str, str, jax.stages.Traced]]:
+    """Each program's name, whether its rows are resident or streamed, and the program."""
     data = made_up_data(size)
-    yield "solver", "resident", trace_round(mesh, size.rows, size.concepts, size.classes)
-    for name, method in METHODS.items():
-        if issubclass(method.settings, LoopSettings):
+    for name in only or ["solver", *METHODS]:
+        if name == "solver":
+            yield name, "resident", trace_round(mesh, size.rows, size.concepts, size.classes)
+        elif issubclass(METHODS[name].settings, LoopSettings):
             job = first_job(data, name)
             streamed = resident_bytes(job, size.rows, mesh.size) > machine.chip.usable_memory / 2
             kept = "streamed" if streamed else "resident"

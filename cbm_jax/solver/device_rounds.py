@@ -1,7 +1,6 @@
 """Rounds that are one compiled call each: for accelerators, with the rows in their memory.
 
-`run_round` is a round as a pure function: working set, curvature, steps and certificate. Every loop
-in it has a static bound. The steps that a round does not need are skipped by a conditional, so one
+`run_round` is a round as a pure function: working set, curvature, steps and certificate. One
 compilation serves rounds of any length. `DeviceRounds` runs it on every device for that device's
 rows, and only a few scalars come back to the host.
 """
@@ -76,7 +75,7 @@ class RoundSize(NamedTuple):
 
 class RoundLimits(NamedTuple):
     goal: AnyArray  # the violation on the working set at which to stop
-    most: AnyArray  # steps, up to `MOST_STEPS`
+    most: AnyArray  # steps
     damping: AnyArray  # to start with
 
 
@@ -117,11 +116,6 @@ def run_round(
     sampled = rows.sampled_moments(logits, chosen.members, size.samples)
     subproblem = Subproblem.of(chosen, sampled, penalty, moments)
 
-    def judge(walk: _Walk) -> tuple[Array, MomentumState, Array]:
-        with jax.default_matmul_precision("highest"):
-            params, state, violation = step(fista, subproblem, walk.state, walk.proposal)
-        return params, state, (violation <= limits.goal) | (walk.steps >= limits.most)
-
     def move_to(params: Array, walk: _Walk) -> _Walk:
         last, change = walk.proposal, params - walk.proposal.params
         logits, remainder, shift = rows.move(walk.logits, chosen.scatter(change))
@@ -129,16 +123,19 @@ def run_round(
         proposal = Proposal(params, loss, last.gradient + chosen.gather(shift))
         return walk._replace(proposal=proposal, logits=logits, steps=walk.steps + 1)
 
-    def advance(_: Array, walk: _Walk) -> _Walk:
-        as_it_is = walk.proposal.params, walk.state, walk.finished
-        params, state, finished = jax.lax.cond(walk.finished, lambda: as_it_is, lambda: judge(walk))
+    def advance(walk: _Walk) -> _Walk:
+        with jax.default_matmul_precision("highest"):
+            params, state, violation = step(fista, subproblem, walk.state, walk.proposal)
+        finished = (violation <= limits.goal) | (walk.steps >= limits.most)
         walk = walk._replace(state=state, finished=finished)
-        return jax.lax.cond(finished, lambda _, walk: walk, move_to, params, walk)
+        # This loop runs once or never. Around a `cond`, XLA would copy all the logits every step.
+        moves = jnp.where(finished, 0, 1)
+        return jax.lax.fori_loop(0, moves, lambda _, walk: move_to(params, walk), walk)
 
     first = Proposal.at(start, chosen)
     state = optimizer(fista).init(first.params)._replace(damping=limits.damping)
     walk = _Walk(first, logits, state, jnp.int32(0), jnp.bool_(False))
-    walk = jax.lax.fori_loop(0, MOST_STEPS + 1, advance, walk)
+    walk = jax.lax.while_loop(lambda walk: ~walk.finished, advance, walk)
 
     end = rows.exact_pass(chosen.scatter(walk.state.best.params))
     return end, RoundReport(Summary.of(end, penalty, moments), walk.steps, walk.state.damping)
@@ -159,6 +156,14 @@ def rounded_rows(mesh: Mesh, blocks: Blocks, X: Array, mean: Array) -> Array:
 def exact_pass(mesh: Mesh, rows: DeviceRows, params: Params) -> Point:
     layout = (_ROWS_LAYOUT, EVERYWHERE)
     return on_each_device(mesh, DeviceRows.exact_pass, layout, EVERYWHERE)(rows, params)
+
+
+@partial(jax.jit, static_argnums=0)
+def _derivatives(mesh: Mesh, rows: DeviceRows, params: Params) -> tuple[Params, Array]:
+    def both(rows: DeviceRows, params: Params) -> tuple[Params, Array]:
+        return rows.exact_pass(params).gradient, rows.bias_hessian(params)
+
+    return on_each_device(mesh, both, (_ROWS_LAYOUT, EVERYWHERE), EVERYWHERE)(rows, params)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -207,16 +212,18 @@ class DeviceRounds:
 
     def __init__(self, data: TrainingSet) -> None:
         self.safeguards = Safeguards()
-        self._mesh, self._dtype = devices.mesh(), data.table.dtype
+        self._data, self._mesh, self._dtype = data, devices.mesh(), data.table.dtype
         self._moments = devices.replicate(data.moments)
         X, mean = place_rows(data), devices.replicate(data.centre)
         rounded = rounded_rows(self._mesh, blocks_of(data), X, mean)
-        self._rows = DeviceRows(X, mean, rounded, *place_targets(data), data.loss, ROWS)
+        targets = place_targets(data, self._dtype)
+        self._rows = DeviceRows(X, mean, rounded, *targets, data.loss, ROWS)
 
     def reweighted(self, data: TrainingSet) -> Self:
         other = copy(self)
         other.safeguards, other._moments = Safeguards(), devices.replicate(data.moments)
-        other._rows = replace(self._rows, weights=place_targets(data)[1])
+        other._data = data
+        other._rows = replace(self._rows, weights=place_targets(data, self._dtype)[1])
         return other
 
     def keep(self, array: AnyArray) -> AnyArray:
@@ -224,6 +231,16 @@ class DeviceRounds:
 
     def evaluate(self, params: Params) -> Point:
         return exact_pass(self._mesh, self._rows, params)
+
+    def derivatives_in_float64(self, params: Params, second: bool) -> tuple[Params, np.ndarray]:
+        data = self._data
+        only_the_host_has_all_digits = data.table.is_rounded or data.table.before_rounding
+        if only_the_host_has_all_digits or jax.default_backend() == "tpu":  # which has no float64
+            return data.derivatives_in_float64(params, second)
+        with jax.enable_x64():
+            mean = devices.replicate(data.centre.astype(float))
+            rows = replace(self._rows, mean=mean, weights=place_targets(data, np.dtype(float))[1])
+            return jax.device_get(_derivatives(self._mesh, rows, params))
 
     def summarise(self, point: Point, penalty: Penalty, known: Summary) -> Summary:
         return known._replace(violation=np.inf)  # the next round finds out, and may take no step

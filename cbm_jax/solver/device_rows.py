@@ -96,20 +96,21 @@ class DeviceRows:
         total = jax.lax.fori_loop(0, len(self.rounded), add_block, _zero_total(params))
         return Point(params, *self._over_devices(total))
 
+    def bias_hessian(self, params: Params) -> Array:
+        def of_block(index: Array) -> Array:
+            return self.loss.bias_hessian(self._exact_block(params, index)[1], self.weights[index])
+
+        return self._over_devices(jax.lax.map(of_block, jnp.arange(len(self.rounded))).sum(axis=0))
+
     def finish_bias(self, point: Point) -> Point:
         """Newton steps on the bias alone, with the classes' whole Hessian."""
-
-        def hessian_of_block(index: Array) -> Array:
-            logits = self._exact_block(point.params, index)[1]
-            return self.loss.bias_hessian(logits, self.weights[index])
 
         def newton_step(_: Array, point: Point) -> Point:
             bias = point.params.bias - inverse @ point.gradient.bias
             return self.exact_pass(point.params._replace(bias=bias))
 
         with jax.default_matmul_precision("highest"):
-            by_block = jax.lax.map(hessian_of_block, jnp.arange(len(self.rounded)))
-            inverse = jnp.linalg.pinv(self._over_devices(by_block.sum(axis=0)), hermitian=True)
+            inverse = jnp.linalg.pinv(self.bias_hessian(point.params), hermitian=True)
             return jax.lax.fori_loop(0, _BIAS_STEPS, newton_step, point)
 
     def rough_logits(self, params: Params) -> Logits:
@@ -235,12 +236,13 @@ def place_rows(data: TrainingSet) -> Array:
     return devices.place(of_device)
 
 
-def place_targets(data: TrainingSet) -> tuple[Array, Array]:
-    """Targets and weights, by block."""
+def place_targets(data: TrainingSet, dtype: np.dtype) -> tuple[Array, Array]:
+    """Targets, and weights of this type, by block."""
     blocks = blocks_of(data)
 
     def of_device(index: int) -> tuple[np.ndarray, np.ndarray]:
-        return blocks.arrange(*data.padded(devices.share(len(data.table), index), blocks.rows))
+        share = devices.share(len(data.table), index)
+        return blocks.arrange(*data.padded(share, blocks.rows, dtype))
 
     return devices.place(of_device)
 

@@ -78,8 +78,8 @@ class HostRounds:
 
     def __init__(self, data: TrainingSet, passes: Passes) -> None:
         self.safeguards = Safeguards()
-        self._moments = data.moments
-        self._passes = passes
+        self._moments, self._passes = data.moments, passes
+        self.derivatives_in_float64 = data.derivatives_in_float64
         sample = data.sample()
         self._sample = sample and type(passes)(sample)
 

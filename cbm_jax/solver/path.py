@@ -1,16 +1,20 @@
 """The regularisation path: of the elastic net, and of the dense ridge penalty for linear probes."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
+import optax
 import scipy.optimize
 
+from cbm_jax import devices
 from cbm_jax.data.limits import require_memory
 from cbm_jax.data.table import Table
 from cbm_jax.solver.head import Head
 from cbm_jax.solver.inputs import ClassWeight, checked_lambdas
-from cbm_jax.solver.problem import Problem
+from cbm_jax.solver.problem import Problem, as_on_an_accelerator
 from cbm_jax.solver.solution import Params, Solution
 from cbm_jax.solver.training_set import Options, TrainingSet
 from cbm_jax.solver.xla_passes import ShardedRows, loss_and_gradient
@@ -20,6 +24,12 @@ _LEAST_L1 = 0.1 / 2**15  # λ × l1_ratio at the end of the path in VLG-CBM's co
 
 _RIDGE_TOL = 0.1
 _RIDGE_MAX_ITER = 1000
+_MOST_HALVINGS = 30
+_SUFFICIENT_FALL = 1e-4  # Armijo's share of the fall that the gradient promises
+
+_Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]  # its value and its gradient
+_LBFGS = optax.scale_by_lbfgs()
+_lbfgs_direction = jax.jit(_LBFGS.update, donate_argnums=1)
 
 
 def elastic_net_path(
@@ -141,12 +151,10 @@ def ridge_path(
         return float(loss) + lam / 2 * np.square(params.weight, dtype=float).sum(), slope.ravel()
 
     flat = np.zeros(len(classes) * (table.width + 1))
+    minimise = _lbfgs_by_optax if as_on_an_accelerator() else _lbfgs_by_scipy
     for lam in lambdas:
-        options = {"gtol": _RIDGE_TOL * lam, "ftol": 0, "maxiter": _RIDGE_MAX_ITER}
-        result = scipy.optimize.minimize(
-            objective, flat, args=(lam,), jac=True, method="L-BFGS-B", options=options
-        )
-        flat, kkt = result.x, float(abs(result.jac).max() / lam)
+        flat, slope, steps = minimise(partial(objective, lam=lam), flat, _RIDGE_TOL * lam)
+        kkt = float(abs(slope).max() / lam)
         weight, bias = unpack(flat)
         yield Head(
             weight=weight,
@@ -156,7 +164,36 @@ def ridge_path(
             l1_ratio=0.0,
             kkt=kkt,
             converged=kkt <= _RIDGE_TOL,
-            steps=result.nit,
+            steps=steps,
             source_nec=float(table.width),
             **target,
         )
+
+
+def _lbfgs_by_scipy(objective: _Objective, start: np.ndarray, goal: float) -> tuple[Any, Any, int]:
+    """The point where no gradient is above `goal`, that gradient, and the number of steps."""
+    options = {"gtol": goal, "ftol": 0, "maxiter": _RIDGE_MAX_ITER}
+    found = scipy.optimize.minimize(objective, start, jac=True, method="L-BFGS-B", options=options)
+    return found.x, found.jac, found.nit
+
+
+def _lbfgs_by_optax(objective: _Objective, start: np.ndarray, goal: float) -> tuple[Any, Any, int]:
+    """The same with the past steps on the devices, as SciPy's work on them would outlast a pass.
+
+    The host searches along each line, since the objective may stream its rows.
+    """
+    flat, (value, slope) = start.astype(jax.dtypes.canonicalize_dtype(float)), objective(start)
+    state, steps = devices.replicate(_LBFGS.init(flat)), 0
+    while abs(slope).max() > goal and steps < _RIDGE_MAX_ITER:
+        uphill, state = _lbfgs_direction(slope.astype(flat.dtype), state, flat)
+        change = -np.asarray(uphill)
+        for _ in range(_MOST_HALVINGS):
+            new_value, new_slope = objective(flat + change)
+            # A convex function that is still falling has fallen, even if rounding hides it.
+            if new_slope @ change < 0 or new_value < value + _SUFFICIENT_FALL * (slope @ change):
+                break
+            change /= 2
+        else:
+            break
+        flat, value, slope, steps = flat + change, new_value, new_slope, steps + 1
+    return flat, slope, steps

@@ -1,7 +1,7 @@
 """Solving at one λ: round after round, until the certificate holds.
 
-`rounds_for` chooses how the rounds run. Where their float32 is too coarse to be trusted, NumPy
-works the certificate out again in float64.
+`rounds_for` chooses how the rounds run. Where their float32 is too coarse to be trusted, the
+certificate is worked out again in float64.
 """
 
 import math
@@ -31,7 +31,7 @@ from cbm_jax.solver.xla_passes import XlaPasses
 
 # Stop a little inside the tolerance, so that a judge with more bits agrees.
 MARGIN = 0.95
-# Where rounding could use that margin up, stop further in and have NumPy judge in float64.
+# Where rounding could use that margin up, stop further in and judge in float64.
 _NOISY_MARGIN = 0.6
 _ROUGH_KKT = 0.4
 # Finishing the bias can push the weights out of the tolerance. They then get a smaller goal.
@@ -254,11 +254,30 @@ class Problem:
         """With the `kkt` of the problem as given, wherever the rounds' own may differ from it."""
         if Criterion.for_steps(self.moments).is_certificate and not self._is_noisy(solution):
             return solution
-        goal = MARGIN * self.options.tol * solution.lam
-        violation, bias = _certify_in_float64(
-            self.data, self.uncentred(solution), jax.device_get(penalty), goal, reached_goal
-        )
+        violation, bias = self._in_float64(solution, jax.device_get(penalty), reached_goal)
         return solution._replace(kkt=violation / solution.lam, finished_bias=bias)
+
+    def _in_float64(
+        self, solution: Solution, penalty: Penalty, finish_bias: bool
+    ) -> tuple[float, np.ndarray]:
+        """The largest violation for X as given, and the bias that has it.
+
+        With `finish_bias`, Newton's method moves the bias alone until the tolerance is met. A bias
+        that it moved is float64, since rounding it would undo that.
+        """
+        (weight, bias), goal = self.uncentred(solution), MARGIN * self.options.tol * solution.lam
+        criterion, weight = Criterion.certificate(self.data.mean), weight.astype(float)
+        best, doubt = (np.inf, bias), _float64_doubt(self.data, weight)
+        for _ in range(1 + finish_bias * _MOST_NEWTON_STEPS):
+            centred = Params(weight, bias + weight @ self.data.mean)
+            gradient, hessian = self.rounds.derivatives_in_float64(centred, finish_bias)
+            violation = float(criterion.violation(centred, gradient, penalty)) + doubt
+            if violation < best[0]:
+                best = violation, bias
+            if violation <= goal or violation > best[0] or not finish_bias:
+                break
+            bias = bias - np.linalg.lstsq(hessian, gradient.bias)[0]
+        return best
 
     def _is_noisy(self, solution: Solution) -> bool:
         """Whether rounding could put the gradient off by more than the margin allows."""
@@ -296,41 +315,22 @@ class Problem:
         )
 
 
-def rounds_for(data: TrainingSet) -> Rounds:
+def as_on_an_accelerator() -> bool:
     """By the device that JAX has, unless `CBM_JAX_SOLVER` says otherwise."""
     path = os.environ.get("CBM_JAX_SOLVER") or ("cpu" if devices.on_cpu() else "accelerator")
     if path not in ("accelerator", "cpu"):
         raise CbmError(f"CBM_JAX_SOLVER is {path!r}. Set it to accelerator or cpu, or unset it.")
-    if path == "accelerator":
+    return path == "accelerator"
+
+
+def rounds_for(data: TrainingSet) -> Rounds:
+    if as_on_an_accelerator():
         return DeviceRounds(data) if fits(data) else HostRounds(data, XlaPasses(data))
     if data.loss.kernel and data.table.dtype == np.float32 and devices.mesh().size == 1:
         if library.chosen():
             return HostRounds(data, NativePasses(data))
         library.announce_if_not_built()
     return HostRounds(data, XlaPasses(data))
-
-
-def _certify_in_float64(
-    data: TrainingSet, params: Params, penalty: Penalty, goal: float, finish_bias: bool
-) -> tuple[float, np.ndarray]:
-    """The largest violation at `params`, which are for X as given, and the bias that has it.
-
-    With `finish_bias`, Newton's method moves the bias alone until the violation is within `goal`.
-    A bias that it moved is float64, since rounding it would undo that.
-    """
-    criterion, weight = Criterion.certificate(data.mean), params.weight.astype(float)
-    bias, best, shift = params.bias, (np.inf, params.bias), weight @ data.mean
-    doubt = _float64_doubt(data, weight)
-    for _ in range(1 + finish_bias * _MOST_NEWTON_STEPS):
-        centred = Params(weight, bias + shift)
-        gradient, hessian = _derivatives(data, centred, finish_bias)
-        violation = float(criterion.violation(centred, gradient, penalty)) + doubt
-        if violation < best[0]:
-            best = violation, bias
-        if violation <= goal or violation > best[0] or not finish_bias:
-            break
-        bias = bias - np.linalg.lstsq(hessian, gradient.bias)[0]
-    return best
 
 
 def _float64_doubt(data: TrainingSet, weight: np.ndarray) -> float:
@@ -342,18 +342,3 @@ def _float64_doubt(data: TrainingSet, weight: np.ndarray) -> float:
     size = abs(data.mean)
     error = np.finfo(float).eps * (abs(weight) @ size).max()
     return float(error * size.max() / np.sqrt(len(data.table)))
-
-
-def _derivatives(data: TrainingSet, params: Params, second: bool) -> tuple[Params, np.ndarray]:
-    """On the centred rows, the loss's gradient and, if `second`, its Hessian in the biases."""
-    classes = len(params.bias)
-    sums = [np.zeros(params.weight.shape), np.zeros(classes), np.zeros((classes, classes))]
-    for at, x in data.centred_batches():
-        logits, weights = params.logits(x.T), data.weights[..., at]
-        residual = data.loss.value_and_residual(logits, data.targets[..., at], weights)[1]
-        sums[0] += residual @ x
-        sums[1] += residual.sum(axis=1)
-        if second:
-            sums[2] += data.loss.bias_hessian(logits, weights)
-    weight, bias, hessian = (devices.gather_hosts(part).sum(axis=0) for part in sums)
-    return Params(weight, bias), hessian

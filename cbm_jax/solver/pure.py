@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from cbm_jax.data.table import Moments, Table
 from cbm_jax.errors import CbmError
+from cbm_jax.solver.arrays import namespace
 from cbm_jax.solver.device_rounds import MOST_STEPS, RoundLimits, RoundSize, run_round
 from cbm_jax.solver.device_rows import Blocks, DeviceRows
 from cbm_jax.solver.head import Head
@@ -100,9 +101,12 @@ def elastic_net(
         if not isinstance(value, jax.core.Tracer):
             require_positive(name, np.asarray(value).item(), 1 if name == "l1_ratio" else np.inf)
 
-    weights = jnp.ones(len(X)) if sample_weight is None else jnp.asarray(sample_weight)
+    weights = np.ones(len(X)) if sample_weight is None else sample_weight
     start = None if init is None else Params(init.weight, init.bias)
-    arguments = jax.lax.stop_gradient((X, origin, y, weights, start, *settings.values()))
+    dtype = np.float64 if X.dtype == np.float64 else np.float32
+    # One type for each number, however it was given, so that one compilation serves them all.
+    weights, *numbers = (namespace(n).asarray(n, dtype) for n in (weights, lam, l1_ratio, tol))
+    arguments = jax.lax.stop_gradient((X, origin, y, weights, start, *numbers, max_iter))
     head = _solve(*arguments, n_classes=n_classes, capacity=min(max_nonzeros, X.shape[1]))
     return head if sample_weight is None else replace(head, variant=("weighted",))
 
@@ -110,7 +114,7 @@ def elastic_net(
 def _about_an_origin(X: Any) -> tuple[Array, Array]:
     """X for JAX, and what was subtracted from it first, so that rounding it loses no digits."""
     if isinstance(X, jax.Array) or np.ndim(X) != 2 or not Table.of(X).is_rounded:
-        return jnp.asarray(X), jnp.zeros((), jnp.float32)
+        return jnp.asarray(X), jnp.zeros(np.shape(X)[1:], jnp.float32)
     origin = np.mean(given := np.asarray(X, float), axis=0).astype(np.float32)
     return jnp.asarray(given - origin, jnp.float32), jnp.asarray(origin)
 
@@ -145,8 +149,7 @@ def _solve(
     n_classes: int,
     capacity: int,
 ) -> Head:
-    dtype = jnp.float64 if X.dtype == jnp.float64 else jnp.float32
-    lam, l1_ratio, tol, weights = (jnp.asarray(a, dtype) for a in (lam, l1_ratio, tol, weights))
+    dtype = lam.dtype.type
     is_valid = ((y >= 0) & (y < n_classes) & (weights >= 0)).all() & (lam > 0)
     is_valid &= (l1_ratio > 0) & (l1_ratio <= 1)
     weights /= weights.sum()

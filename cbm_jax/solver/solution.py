@@ -134,6 +134,9 @@ class Rounds(Protocol):
     def evaluate(self, params: Params) -> Point:
         """One pass over all rows, in full precision."""
 
+    def derivatives_in_float64(self, params: Params, second: bool) -> tuple[Params, np.ndarray]:
+        """On the centred rows, the loss's gradient and, if `second`, its Hessian in the biases."""
+
     def summarise(self, point: Point, penalty: Penalty, known: Summary) -> Summary:
         """`known` under another penalty. Its violation is infinite if finding it is not free."""
 

@@ -1,6 +1,6 @@
 """What a head is fitted on: the options, and the rows with their targets and weights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -115,10 +115,20 @@ class TrainingSet:
         """As if X had been given centred."""
         return replace(self, mean=np.zeros_like(self.mean))
 
-    def centred_batches(self) -> Iterator[tuple[slice, np.ndarray]]:
-        """This host's rows, in float64."""
-        for at, rows in self.table.batches(devices.host_share(len(self.table)), in_float64=True):
-            yield at, rows - self.centre
+    def derivatives_in_float64(self, params: Params, second: bool) -> tuple[Params, np.ndarray]:
+        """As `Rounds.derivatives_in_float64`, by NumPy: slow, but it sees all the digits of X."""
+        classes, share = len(params.bias), devices.host_share(len(self.table))
+        sums = [np.zeros(params.weight.shape), np.zeros(classes), np.zeros((classes, classes))]
+        for at, rows in self.table.batches(share, in_float64=True):
+            x, weights = rows - self.centre, self.weights[..., at]
+            logits = params.logits(x.T)
+            residual = self.loss.value_and_residual(logits, self.targets[..., at], weights)[1]
+            sums[0] += residual @ x
+            sums[1] += residual.sum(axis=1)
+            if second:
+                sums[2] += self.loss.bias_hessian(logits, weights)
+        weight, bias, hessian = (devices.gather_hosts(part).sum(axis=0) for part in sums)
+        return Params(weight, bias), hessian
 
     def frequencies(self) -> np.ndarray:
         return self.loss.frequencies(self.targets, self.weights, len(self.classes))
@@ -138,11 +148,11 @@ class TrainingSet:
         totals = weights.sum(axis=-1, keepdims=True)
         return replace(self, weights=weights / np.where(totals > 0, totals, 1))
 
-    def padded(self, rows: range, size: int) -> tuple[np.ndarray, np.ndarray]:
+    def padded(self, rows: range, size: int, dtype: Any = None) -> tuple[np.ndarray, np.ndarray]:
         """The targets and weights of `rows`, filled up to `size` with rows of no weight."""
         padding = [(0, 0)] * (self.targets.ndim - 1) + [(0, size - len(rows))]
         targets = self.targets[..., rows.start : rows.stop]
-        weights = self.weights[..., rows.start : rows.stop].astype(self.table.dtype)
+        weights = self.weights[..., rows.start : rows.stop].astype(dtype or self.table.dtype)
         return np.pad(targets, padding), np.pad(weights, padding)
 
     def sample(self) -> Self | None:

@@ -117,17 +117,27 @@ def device_calls(monkeypatch):
     return calls
 
 
-def test_a_round_has_no_loop_with_a_traced_bound_and_a_jax_array_is_not_copied(device_calls):
+def test_a_round_calls_no_python_and_copies_neither_its_logits_nor_a_jax_array(device_calls):
     X, y = blobs()
     on_device = jnp.asarray(X)
     (head,) = cbm.elastic_net_path(on_device, y, [0.01])
     assert judge(X, y, head).kkt <= 0.01
     arguments = device_rounds.one_round.arguments
     found = set(primitives(device_rounds.one_round.function.trace(*arguments).jaxpr.jaxpr))
-    assert "scan" in found
-    assert not {"while", "pure_callback", "io_callback"} & found
+    assert "while" in found
+    # XLA copies what passes through a conditional. `scripts/compile_for_h100.py` shows its copies.
+    assert not {"cond", "pure_callback", "io_callback"} & found
     if devices.mesh().size == 1:
         assert arguments[2].X.unsafe_buffer_pointer() == on_device.unsafe_buffer_pointer()
+
+
+def test_the_accelerator_certifies_float32_far_from_zero_without_the_host(monkeypatch):
+    monkeypatch.setenv("CBM_JAX_SOLVER", "accelerator")
+    monkeypatch.delattr(TrainingSet, "derivatives_in_float64")
+    (X, y), weights = blobs(), np.random.default_rng(0).random(600)
+    (head,) = cbm.elastic_net_path(X + 5000, y, [0.01], sample_weight=weights)
+    assert head.converged
+    assert head.kkt == pytest.approx(judge(X + 5000, y, head, weights=weights).kkt, abs=1e-5)
 
 
 @needs_shared

@@ -56,7 +56,9 @@ def test_the_pure_function_claims_no_more_than_it_has():
         data, y, lam = awkward_problem(seed)
         head = cbm.elastic_net(data, y, lam, n_classes=4, l1_ratio=1.0)
         assert not head.converged or judge(data, y, head).kkt <= 0.01
-    far, near = (cbm.elastic_net(data, Y, 0.01, n_classes=3) for data in (STAMPED, X))
+    data, y = blobs(rows=300, concepts=12, classes=4)  # the same shape, so the same program
+    stamped = data + 1e9 * (np.arange(12) == 2)
+    far, near = (cbm.elastic_net(given, y, 0.01, n_classes=4) for given in (stamped, data))
     np.testing.assert_allclose(far.weight, near.weight, atol=5e-3)
 
 

@@ -22,8 +22,9 @@ def by_separate_fits(y, folds, measure, **options):
     return np.mean(scores, axis=0), np.std(scores, axis=0, ddof=1) / np.sqrt(len(scores))
 
 
-def test_the_curve_is_that_of_separate_fits(backend):
+def test_the_curve_is_that_of_separate_fits(backend, monkeypatch):
     cv = cbm.cv_path(X, Y, LAMBDAS, folds=3)
+    monkeypatch.undo()  # the separate fits need not be compiled for each backend
     assert (np.bincount(3 * Y + cv.folds) == 40).all()
     mean, error = by_separate_fits(Y, cv.folds, lambda y, h, X: log_loss(y, h.predict_proba(X)))
     np.testing.assert_allclose(cv.mean, mean, atol=2e-3)

@@ -166,8 +166,9 @@ def test_a_head_refuses_rows_that_it_cannot_score():
         head.logits(X * np.nan)
 
 
-def test_the_probes_solver_agrees_with_scikit_learn():
-
+@pytest.mark.parametrize("path", ["cpu", "accelerator"])
+def test_the_probes_solver_agrees_with_scikit_learn(monkeypatch, path):
+    monkeypatch.setenv("CBM_JAX_SOLVER", path)
     *_, head = ridge_path(Table.of(X), Y, [0.1, 0.01])
     peer = LogisticRegression(C=1 / (0.01 * len(X)), tol=1e-8, max_iter=5000).fit(X, Y)
     exact = replace(head, weight=peer.coef_, bias=peer.intercept_)

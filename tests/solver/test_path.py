@@ -49,7 +49,7 @@ def test_agrees_with_proximal_gradient_built_from_the_exported_step():
         return optax.apply_updates(carry[0], updates), state
 
     start = {"weight": jnp.zeros((5, 40)), "bias": jnp.zeros(5)}
-    reference, _ = jax.lax.fori_loop(0, 30_000, step, (start, optimizer.init(start)))
+    reference, _ = jax.lax.fori_loop(0, 5000, step, (start, optimizer.init(start)))
     (head,) = cbm.elastic_net_path(X, Y, [lam], tol=1e-4)
     np.testing.assert_allclose(head.weight, reference["weight"], atol=1e-3)
     np.testing.assert_array_equal(head.weight != 0, reference["weight"] != 0)

@@ -7,6 +7,7 @@ import pytest
 from helpers import blobs, judge
 
 import cbm_jax as cbm
+from cbm_jax.solver import pure
 
 X, Y = blobs()
 
@@ -48,6 +49,13 @@ def test_scale_and_offset_cost_no_steps(scale, offset):
     assert head.converged
     assert judge(X * scale + offset, Y, head).kkt <= 0.01
     assert head.steps <= solve(l1_ratio=1.0).steps + 4
+
+
+def test_the_types_of_numbers_cost_no_compilation(monkeypatch):
+    expected = solve()
+    monkeypatch.setattr(pure, "run_round", None)  # tracing again would fail
+    head = solve(X.astype(float), lam=np.float64(0.01), sample_weight=np.ones(len(X), int))
+    np.testing.assert_allclose(head.weight, expected.weight, atol=1e-3)
 
 
 def test_what_cannot_be_checked_while_tracing_is_not_converged():
