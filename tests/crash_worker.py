@@ -4,11 +4,13 @@ The processes are forked from one that has done the slow imports, and has run no
 """
 
 import io
+import itertools
 import multiprocessing
 import os
 import resource
 import signal
 import sys
+from pathlib import Path
 from typing import Any, NamedTuple
 
 _CHANGES = ("os.mkdir", "os.remove", "os.rename", "os.rmdir")
@@ -100,14 +102,19 @@ def _main(args, log, folder, changes, kill_at, most_bytes, barrier, stop):
     if stop:
         _arrange(stop)
 
+    counter = itertools.count(1)  # which Orbax's threads can share
+
     def watch(event, details):
         writes = event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR)
-        if (writes or event in _CHANGES) and str(details[0]).startswith(folder):
-            changes.value += 1
-            if changes.value == kill_at:
-                os.kill(os.getpid(), signal.SIGKILL)
-            if changes.value == 1 and barrier:
-                barrier.wait(300)
+        if not ((writes or event in _CHANGES) and (path := str(details[0])).startswith(folder)):
+            return
+        if (event == "os.mkdir" or path.endswith(".lock")) and Path(path).exists():
+            return  # nothing changes, so a kill here is the same as one at the next change
+        changes.value = count = next(counter)
+        if count == kill_at:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if count == 1 and barrier:
+            barrier.wait(300)
 
     log.touch()
     sys.stdout = sys.stderr = output = io.StringIO()

@@ -152,7 +152,7 @@ class Column(NamedTuple):
         shorthand = next(fitting, {})
         return {text: shorthand.get(text.casefold(), flag(text)) for text in texts}
 
-    def flags(self, fix: str = "Write 0 or 1.") -> np.ndarray:
+    def flags(self, fix: str) -> np.ndarray:
         """Each cell's meaning. One that says neither yes nor no is refused."""
         meanings = self.meanings()
         if odd := [text for text, value in meanings.items() if value is None]:

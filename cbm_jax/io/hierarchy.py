@@ -67,7 +67,7 @@ def _read_matrix(sheet: Sheet) -> tuple[list[str] | None, list[str] | None, np.n
     if names_at is None and (keys[0] in ("", "label") or any(_is_name(r.cells[0]) for r in rows)):
         names_at = 0
     columns = [c for at, c in enumerate(columns_of(sheet, header, rows)) if at != names_at]
-    flags = np.array([column.flags() for column in columns]).T
+    flags = np.array([column.flags("Write 0 or 1, or remove that column.") for column in columns]).T
     values = resolve_flags(flags, TableSettings(), sheet.path, beside_zero="missing")
     if len(gaps := np.argwhere(values == MISSING)):
         row, column = gaps[0]

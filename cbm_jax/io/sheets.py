@@ -110,8 +110,11 @@ class Sheet:
 
     def single_column(self) -> list[Row] | None:
         """The rows, if the file has one column. A few of its cells may hold unquoted commas."""
-        top = self._top(self._delimiters()[0])
-        if 2 * sum(len(row.cells) > 1 for row in top) < len(top):
+        top = self._top(best := self._delimiters()[0])
+        split = sum(len(row.cells) > 1 for row in top)
+        # A second column that is mostly empty still leaves its delimiter on every line.
+        has_second = split and all(len(row.cells) > 1 for row in islice(self._rows(best), len(top)))
+        if 2 * split < len(top) and not has_second:
             for delimiter in reversed(self.delimiters):
                 rows = [row.trimmed() for row in self._rows(delimiter)]
                 if all(len(row.cells) == 1 for row in rows):

@@ -146,7 +146,8 @@ def test_a_store_with_a_file_lost_or_cut_short_names_it(folder, planted_store, w
         return features.recipe, *map(features.array, ("features", "readable")), read_labels(labels)
 
     store = shutil.copytree(planted_store, folder / "store", dirs_exist_ok=True)
-    file = sorted(set(store.rglob("[!.]*.*")) - set(store.rglob("checksums.json")))[which]
+    optional = ("checksums.json", "imports.json")  # stores of earlier releases have neither
+    file = sorted(each for each in store.rglob("[!.]*.*") if each.name not in optional)[which]
     if kept is None:
         file.unlink()
     else:

@@ -88,6 +88,9 @@ def test_a_table_of_names_may_have_a_title_and_other_columns(read):
     with pytest.warns(CbmWarning, match="above its header: 'Plants'"):
         assert read("a.csv", "Plants\n\nName\nfern\nmoss", read_names) == ["fern", "moss"]
     assert read("a.csv", "class,notes\nfern,seen\nmoss,", read_names) == ["fern", "moss"]
+    assert read("a.csv", "class,notes\nfern,\nmoss,\nivy,", read_names) == ["fern", "moss", "ivy"]
+    with pytest.raises(CbmError, match="holds no names"):
+        read("a.csv", "id,name\n0,\n1,\n2,", read_names)
     assert read("a.csv", "label,class\n0,fern\n1,moss", read_names) == ["fern", "moss"]
     assert read("a.csv", "0\n1\n2", read_names) == ["0", "1", "2"]
     with pytest.raises(CbmError, match="no header with the columns"):

@@ -189,7 +189,7 @@ def test_an_image_folder_gets_the_lists_that_a_run_looks_for(propose, server, fo
     for name in ("01.Red_ant", "02.Bee"):
         (folder / "photos" / name).mkdir(parents=True)
         for i in range(5):
-            Image.new("RGB", (4, 4)).save(folder / "photos" / name / f"{i}.png")
+            Image.new("RGB", (4, 4), (i, len(name), 0)).save(folder / "photos" / name / f"{i}.png")
     every = ["--questions", "features,surroundings,categories", "--samples", 2, "--parallel", 4]
     propose(*every, "--subject", "insects", classes="photos")
     vocabulary = read_concepts(folder / "c.json").vocabulary(scan_images(folder / "photos").classes)

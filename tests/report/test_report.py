@@ -194,7 +194,7 @@ def test_a_probe_whose_pictures_have_gone(planted_store, tmp_path, opened):
     old, photos = Store(planted_store), tmp_path / "photos"
     photos.mkdir()
     for row in range(len(old)):
-        Image.new("RGB", (12, 8), (row % 256, 0, 0)).save(photos / f"{row}.png")
+        Image.new("RGB", (12, 8), (row % 256, row // 256, 0)).save(photos / f"{row}.png")
     ids = [f"{row}.png" for row in range(len(old))]
     rows = {"id": ids, "label": old.labels, "digest": [file_digest(photos / name) for name in ids]}
     store = Store.create(tmp_path / "store", old.classes, old.sizes, pa.table(rows), photos)

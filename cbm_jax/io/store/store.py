@@ -18,7 +18,14 @@ from cbm_jax.data.splits import SPLITS
 from cbm_jax.errors import CbmError, kept_warnings, some, warn
 from cbm_jax.io import checksums
 from cbm_jax.io.checksums import read_signed, signed
-from cbm_jax.io.files import read_json, read_versioned, reading_saved, staged, write_json
+from cbm_jax.io.files import (
+    read_json,
+    read_versioned,
+    reading_saved,
+    remove_drafts_of,
+    staged,
+    write_json,
+)
 from cbm_jax.io.store.entry import PARQUET, Entry, PlannedEntry, unfinished_recipes
 
 FORMAT_VERSION = 2
@@ -198,6 +205,7 @@ class Store:
         if self.on_plan:
             self.on_plan(planned)
         with checksums.lock(self.folder):
+            remove_drafts_of(self.folder / IMPORTS)
             earlier = [name for name in self._imports() if name != planned.path.name]
             write_json(self.folder / IMPORTS, signed({"entries": [*earlier, planned.path.name]}))
         return planned
