@@ -41,7 +41,6 @@ _TIGHTENINGS = (1, 0.25, 0.06)
 _SUSPECT_DAMPING = 2.5
 _SUSPECT_STEPS = 20
 _MOST_EFFORT = 64
-_SECONDS_OF_SILENCE = 4.0
 _LARGEST_ROUNDED_SHIFT = 16  # a bias that must undo more than this of the columns' means is float64
 
 _MOST_NEWTON_STEPS = 4
@@ -244,7 +243,7 @@ class Problem:
         kkt = float(summary.violation) / start.lam
         steps = start.steps + max(steps, kkt > goal)  # so that even empty rounds come to an end
         end = Solution(point.params, point, summary, start.lam, kkt, steps)
-        if time.monotonic() - self._last_spoke > _SECONDS_OF_SILENCE:
+        if time.monotonic() - self._last_spoke > progress.SECONDS_BETWEEN_LINES:
             nec = end.nonzeros / len(self.classes)
             progress.say(f"Solving at λ = {end.lam:.3g}: {nec:.1f} concepts a class, kkt {kkt:.2g}")
             self._last_spoke = time.monotonic()

@@ -101,7 +101,7 @@ def test_run_explain_and_rerun(cbm, tmp_path, images, models, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:.*no images")
 @pytest.mark.filterwarnings("ignore:NEC 1 is pruned")  # a class's concepts have the same labels
-def test_from_python_a_model_is_trained_on_photos_and_shown_one(tmp_path, models):
+def test_from_python_a_model_is_trained_on_photos_and_shown_one(tmp_path, models, capsys):
     images = paint_images(tmp_path / "images", per_class=12)
     _, detector, _, concepts = models.annotate
     given = {"backbone": models.embed[1], "detector": detector, "concepts": concepts}
@@ -109,6 +109,9 @@ def test_from_python_a_model_is_trained_on_photos_and_shown_one(tmp_path, models
     test = load_data(tmp_path / "run" / "store").test
     paths = [images / test.image_name(row) for row in test.rows]
     np.testing.assert_allclose(model.embed(paths), test.features, atol=1e-4)
+    capsys.readouterr()
+    model.embed(paths[0])
+    assert capsys.readouterr() == ("", "")
 
     model.save(tmp_path / "saved")
     with Image.open(paths[0]) as photo:
@@ -121,6 +124,18 @@ def test_from_python_a_model_is_trained_on_photos_and_shown_one(tmp_path, models
         model.embed([paths[0], broken])
     with pytest.raises(CbmError, match=r"no file .*absent\.png"):
         model.embed(tmp_path / "absent.png")
+
+
+def test_a_stores_own_concepts_serve_a_comparison_that_names_its_images(cbm, tmp_path, models):
+    images = paint_images(tmp_path / "images", per_class=5)
+    data = ["--images", images, "--store", tmp_path / "store"]
+    cbm("annotate", *data, *models.annotate)
+    chosen = {"embed.backbone": models.embed[1], "annotate.detector": models.annotate[1]}
+    options = [f"--set={key}={value}" for key, value in chosen.items()]
+    options += ["--set=embed.crops=0", "--set=train.epochs=1", "--nec=1", "--seeds=0"]
+    done = cbm("compare", *data, *options, "--methods", "vlg-cbm", "--out", tmp_path / "out")
+    assert "vlg-cbm" in done.out
+    assert "Detecting" not in done.err
 
 
 @pytest.mark.parametrize("prompts", ["class", "all"])
