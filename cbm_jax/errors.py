@@ -108,3 +108,13 @@ def arguments_spelled(spelling: Spelling) -> Iterator[None]:
         yield
     finally:
         _spellings.pop()
+
+
+def counted(count: int, one: str, many: str | None = None) -> str:
+    return f"{count:,} {one if count == 1 else many or one + 's'}"
+
+
+def in_words(items: Iterable[object]) -> str:
+    """As in "5, 10 and 15"."""
+    *others, last = map(str, items)
+    return f"{', '.join(others)} and {last}" if others else last

@@ -18,18 +18,19 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 from cbm_jax.analyses.evaluation import evaluate
-from cbm_jax.data.boxes import Boxes
 from cbm_jax.data.origin import Origin
+from cbm_jax.data.places import Boxes
 from cbm_jax.data.table import Moments
 from cbm_jax.io.images import file_digest
 from cbm_jax.io.store.dataset import Sources
 from cbm_jax.io.store.store import Store
-from cbm_jax.methods.experiment import Experiment
-from cbm_jax.models.explanation import Linear, Names
-from cbm_jax.models.gated import GatedModel
-from cbm_jax.models.inference import Inference
-from cbm_jax.models.sparse import ConceptModel
-from cbm_jax.models.sparse_parts import InterventionValues, Parts
+from cbm_jax.methods.fitting import Experiment
+from cbm_jax.models.gated.inference import Inference
+from cbm_jax.models.gated.model import GatedModel
+from cbm_jax.models.model import Linear
+from cbm_jax.models.names import Names
+from cbm_jax.models.sparse.model import ConceptModel, Parts
+from cbm_jax.models.sparse.scores import InterventionValues
 from cbm_jax.nn.concept_layer import ConceptLayer
 from cbm_jax.nn.discovery import DiscoveryNetwork
 from cbm_jax.runs.reopening import Run

@@ -109,7 +109,7 @@ def facts(page, selector):
 def shown_inputs(run, image_name, key=None):
     """The arguments with which Python decides on that image, by the classifier `key`."""
     row = run.store.rows["id"].index(image_name).as_py()
-    return run.inputs(np.array([row]), key)
+    return run.model.inputs(run.test.with_(rows=np.array([row])), key)
 
 
 def open_image(page, test):
@@ -133,12 +133,12 @@ def compare(page, run, heads, images=4, switches=3):
     rng, model = np.random.default_rng(0), run.model
     for at in range(images):
         title, key = list(heads.items())[at % len(heads)]
-        pool = model.levels["high"] if key == "high" else sorted({*model.all_concepts})
+        pool = model.levels["high"] if key == "high" else sorted({*model.names.concepts})
         values = {str(n): bool(rng.integers(2)) for n in rng.choice(pool, switches, replace=False)}
         shown = page.evaluate(DECIDE, [at, title, values])
         rows = {name: number(value) for name, value in shown["rows"]}
         inputs = shown_inputs(run, shown["id"], str(key))
-        (why,) = model.explain(**inputs, values=values, top=len(shown["rows"]))
+        (why,) = model.explain(inputs, values=values, top=len(shown["rows"]))
         assert shown["label"] == why.label
         assert number(shown["probability"]) == pytest.approx(100 * why.probability, abs=0.051)
         terms = {wording(reason): reason.contribution for reason in why.reasons}

@@ -89,7 +89,7 @@ def splits_from(arrays, concepts=None, classes=None):
 
 def trial_of(splits, method="vlg-cbm", seed=0, **settings):
     """What a method is handed, for tests of its inner steps."""
-    from cbm_jax.methods.experiment import Experiment
+    from cbm_jax.methods.fitting import Experiment
 
     return Experiment(method=method, seed=seed, train=settings).trial(splits)
 

@@ -1,22 +1,27 @@
 """`evaluate`: a model's accuracy and the figures that go with it."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from cbm_jax.analyses.attributes import attribute_scores
 from cbm_jax.analyses.baselines import fit_baselines
 from cbm_jax.analyses.faithfulness import faithfulness_if_known
+from cbm_jax.data.concept_labels import MISSING, ConceptLabels
 from cbm_jax.data.data import ConceptData
-from cbm_jax.data.data_splits import Splits
+from cbm_jax.data.groups import exclusive_groups
+from cbm_jax.data.names import concept_key
+from cbm_jax.data.splits import Splits
 from cbm_jax.errors import CbmError
 from cbm_jax.methods import METHODS
-from cbm_jax.methods.experiment import Experiment
-from cbm_jax.metrics.classification import TOP, Tally, macro_auroc, top_accuracy
-from cbm_jax.metrics.ranking import ranking_columns
-from cbm_jax.models.base import Model
-from cbm_jax.models.results import ConceptColumns, Evaluation
+from cbm_jax.methods.fitting import trial_of
+from cbm_jax.metrics.concepts import ranking_columns
+from cbm_jax.models.evaluation import AttributeScore, AttributeScores, ConceptColumns, Evaluation
+from cbm_jax.models.model import Model
+from cbm_jax.tasks.measures import Tally
 from cbm_jax.training.checkpoints import Checkpoints
+
+_ELEMENTS_AT_ONCE = 2**22
 
 
 def evaluate(model: Model, test: ConceptData | Splits, *, baselines: bool = False) -> Evaluation:
@@ -48,7 +53,7 @@ def evaluate_resumably(
         raise CbmError("The baselines must be trained. Give Splits(train=…, test=…).")
     judged = faithfulness_if_known(model, data)
     result = replace(
-        with_task_figures(model.measure(data), model, data),
+        model.measure(data),
         attributes=attribute_scores(model, data),
         faithfulness=judged,
         label_source=model.provenance.label_source,
@@ -56,28 +61,11 @@ def evaluate_resumably(
     )
     if not isinstance(test, Splits):
         return result
-    trial = Experiment.of(model).trial(test.with_classes(model.classes), None, checkpoints)
+    trial = trial_of(model, test, checkpoints)
     return replace(
         result.with_validation(model.measure(trial.val)),
         images={"train": len(trial.train), "val": len(trial.val), "test": len(data)},
         baselines=fit_baselines(model, trial, data) if baselines else None,
-    )
-
-
-def with_task_figures(result: Evaluation, model: Model, data: ConceptData) -> Evaluation:
-    """With the other measures of the classifier that its `accuracy` is about."""
-    if model.multilabel:  # its result has them already
-        return result
-    key = model.classifier_key() if model.heads else next(iter(model.classifiers))
-    logits = np.concatenate([scan.logits[key] for scan in model.scan(data)])
-    y = data.class_indices
-    tally = Tally.of(y, logits.argmax(axis=1), len(model.classes))
-    return replace(
-        result,
-        balanced_accuracy=tally.balanced_accuracy,
-        macro_f1=tally.macro_f1,
-        top5_accuracy=top_accuracy(logits, y) if len(model.classes) > TOP else None,
-        auroc=macro_auroc(logits, y),
     )
 
 
@@ -91,8 +79,7 @@ def held_out_data(model: Model, data: ConceptData | Splits) -> ConceptData:
             "arrays: ConceptData(labels=…, features=…)."
         )
     test = data.require_test() if isinstance(data, Splits) else data
-    test.require_same_task(model.multilabel, "the model")
-    return test.with_classes(model.classes, "the model")
+    return test.for_model(model.classes, model.task)
 
 
 def concept_columns(model: Model, test: ConceptData) -> ConceptColumns:
@@ -107,3 +94,69 @@ def concept_columns(model: Model, test: ConceptData) -> ConceptColumns:
     if labels is None or test.rows.max() >= labels.labelled_rows:
         return columns
     return columns | ranking_columns("test", model.concept_evidence(test), *labels.masks(test.rows))
+
+
+def attribute_scores(model: Model, data: ConceptData) -> AttributeScores | None:
+    """`None` if the model's concepts have no probabilities, or `data` no true labels of them.
+
+    A group's prediction is its likeliest value. A lone concept is present above one half.
+    """
+    if not model.has_probabilities or (truth := data.true_labels) is None:
+        return None
+    labels = truth.labels()
+    position = {concept_key(name): at for at, name in enumerate(labels.names)}
+    columns = np.array([position.get(concept_key(name), -1) for name in model.concepts])
+    attributes = list(_attributes(labels, columns))
+    if not attributes:
+        return None
+    counts = [np.zeros((3, max(len(members), 2)), int) for _, members in attributes]
+    for values, evidence in _batches(model, data, labels, columns):
+        for total, (_, members) in zip(counts, attributes, strict=True):
+            total += _tally(values[:, members], evidence[:, members])
+    tallies = [Tally(*total) for total in counts]
+    each = [
+        AttributeScore(
+            name=name,
+            values=len(tally.actual),
+            labelled=int(tally.actual.sum()),
+            accuracy=tally.accuracy,
+            macro_f1=tally.macro_f1,
+        )
+        for (name, _), tally in zip(attributes, tallies, strict=True)
+        if tally.actual.any()
+    ]
+    return AttributeScores(each=each) if each else None
+
+
+def _attributes(labels: ConceptLabels, columns: np.ndarray) -> Iterator[tuple[str, list[int]]]:
+    """Each group or lone concept that the model has, with its columns in `labels`."""
+    group_of = {name: g for g in exclusive_groups(labels.groups) for name in g.concepts}
+    seen = set()
+    for column in dict.fromkeys(columns[columns >= 0].tolist()):
+        if (group := group_of.get(labels.names[column])) is None:
+            yield labels.names[column], [column]
+        elif group.name not in seen:
+            seen.add(group.name)
+            yield group.name, group.positions(labels.names)
+
+
+def _batches(
+    model: Model, data: ConceptData, labels: ConceptLabels, columns: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The labels, and the model's logits in their order. One that it lacks is never predicted."""
+    size, logits = max(1, _ELEMENTS_AT_ONCE // len(labels.names)), model.concept_evidence(data)
+    for start in range(0, len(data), size):
+        at = np.arange(start, min(start + size, len(data)))
+        values = labels.values(data.rows[at])
+        evidence = np.full(values.shape, -np.inf, np.float32)
+        evidence[:, columns[columns >= 0]] = logits.take(at).to_array()[:, columns >= 0]
+        yield values, evidence
+
+
+def _tally(values: np.ndarray, logits: np.ndarray) -> Tally:
+    """Of one group's columns, or of a lone concept's single column."""
+    if values.shape[1] == 1:
+        known = values[:, 0] != MISSING
+        return Tally.of(values[known, 0], (logits[known, 0] > 0).astype(int), 2)
+    known = (values == 1).any(axis=1)
+    return Tally.of(values[known].argmax(axis=1), logits[known].argmax(axis=1), values.shape[1])

@@ -1,21 +1,21 @@
 """Are a model's concepts true of the images? Measured against labels that people gave."""
 
+from typing import Any
+
 import numpy as np
 
-from cbm_jax.data.boxes import Boxes
 from cbm_jax.data.concept_labels import MISSING, MatchedLabels
 from cbm_jax.data.data import ConceptData
-from cbm_jax.data.grid import patch_corners
 from cbm_jax.data.names import concept_key
-from cbm_jax.data.parts import concept_parts
+from cbm_jax.data.places import Boxes, concept_parts
 from cbm_jax.errors import some, warn
 from cbm_jax.methods import METHODS
-from cbm_jax.metrics.faithfulness import Share, concept_aucs, pointing, true_evidence
-from cbm_jax.metrics.ranking import listed
-from cbm_jax.models.base import Model
-from cbm_jax.models.results import ConceptColumns, Faithfulness
+from cbm_jax.metrics.concepts import Share, concept_aucs, listed, pointing, true_evidence
+from cbm_jax.models.evaluation import ConceptColumns, Faithfulness
+from cbm_jax.models.explaining import Explainer
+from cbm_jax.models.model import Model
 
-_IMAGES_AT_ONCE = 256
+_SHARES = ("true_evidence", "true_believed_evidence", "true_support")
 _ELEMENTS_AT_ONCE = 2**24
 
 
@@ -29,15 +29,13 @@ def faithfulness_if_known(model: Model, data: ConceptData) -> Faithfulness | Non
     is_labelled = (labels != MISSING).any(axis=1)
     data, labels = data[is_labelled], labels[is_labelled]
     auc, within = _aucs(model, data, labels)
-    evidence, believed = _evidence(model, data, labels)
     ours, centre = _pointing(model, data, labels)
     return Faithfulness(
         images=len(data),
         concepts=int((labels != MISSING).any(axis=0).sum()),
         auc=_mean(auc),
         within_class_auc=_mean(within),
-        true_evidence=evidence.value,
-        true_believed_evidence=believed.value,
+        **true_shares(model, data, model.classifier_key()),
         pointing=ours.value,
         pointing_centre=centre.value,
         by_concept=_columns(auc, within),
@@ -74,40 +72,39 @@ def _aucs(model: Model, data: ConceptData, labels: np.ndarray) -> np.ndarray:
     """Each concept's AUC over all images, and its AUC within classes."""
     scores, band = model.concept_evidence(data).to_array(), max(1, _ELEMENTS_AT_ONCE // len(data))
     bands = [np.s_[:, start : start + band] for start in range(0, labels.shape[1], band)]
-    groupings = None, data.label_sets
+    groupings = None, np.unique(data.encoded_labels.clip(min=0), axis=0, return_inverse=True)[1]
     return np.hstack([[concept_aucs(scores[b], labels[b], g) for g in groupings] for b in bands])
 
 
-def _evidence(model: Model, data: ConceptData, labels: np.ndarray) -> tuple[Share, Share]:
-    """How much of the evidence is true: of concepts with raised scores, and of likely ones.
+def true_shares(model: Model, data: ConceptData, key: str) -> dict[str, Any]:
+    """The figures of `Faithfulness` that depend on the classifier: how true its reasons are.
 
     It reads the explanations themselves, to judge just what a person would be shown.
     """
-    column = {name: at for at, name in enumerate(model.concepts)}
-    key, raised, believed = model.classifier_key(), Share(), Share()
-    for start in range(0, len(data), _IMAGES_AT_ONCE):
-        at = slice(start, start + _IMAGES_AT_ONCE)
-        explanations = model.explain(**model.arguments(data[at], key), top=len(column))
+    labels, classifier = true_values(model, data), model.classifiers[key]
+    if labels is None or model.names.concepts[classifier.columns] != model.concepts:
+        return dict.fromkeys(_SHARES)
+    column, totals = {name: at for at, name in enumerate(model.concepts)}, np.zeros((3, 2))
+    explainer = Explainer.of(model, key, len(column), None, None, None)
+    for batch in model.batches(data, copies=2 * explainer.classes_an_image):
         found = [
-            (
-                reason.score > 0,
-                (reason.probability or 0) > 0.5,
-                reason.contribution,
-                truth[column[reason.concept]],
-            )
-            for explanation, truth in zip(explanations, labels[at], strict=True)
-            for reason in explanation.reasons
+            (each.score, each.probability or 0, each.contribution, truth[column[each.concept]])
+            for why, truth in zip(explainer.explain(batch), labels[batch.where], strict=True)
+            for each in why.reasons
         ]
-        is_raised, is_likely, contributions, truths = np.array(found).reshape(-1, 4).T
-        raised = raised.plus(true_evidence(is_raised > 0, contributions, truths))
-        believed = believed.plus(true_evidence(is_raised * is_likely > 0, contributions, truths))
-    return raised, believed
+        score, probability, contributions, truths = np.array(found).reshape(-1, 4).T
+        believed = true_evidence((score > 0) & (probability > 0.5), contributions, truths)
+        support = believed.part, contributions[truths != MISSING].clip(min=0).sum()
+        totals += [true_evidence(score > 0, contributions, truths), believed, support]
+    shares = dict(zip(_SHARES, (Share(*each).value for each in totals.tolist()), strict=True))
+    return shares if model.has_probabilities else shares | {"true_support": None}
 
 
 def _pointing(model: Model, data: ConceptData, labels: np.ndarray) -> tuple[Share, Share]:
     """The pointing score of the model, and that of always pointing at the centre."""
-    if data.places is None or (points := concept_points(model, data)) is None:
+    if data.places is None or (guesses := model.places(data)) is None:
         return Share(), Share()
+    points = guesses[0]
     parts = concept_parts(model.concepts, data.concept_parts)
     places = _within(data.places.of_concepts(model.concepts, parts), data.rows)
     if not len(places.row):
@@ -116,24 +113,6 @@ def _pointing(model: Model, data: ConceptData, labels: np.ndarray) -> tuple[Shar
             f"model ({some(parts.names, 3)}) in these images, so pointing is not measured."
         )
     return pointing(points, labels, places), pointing(np.full_like(points, 0.5), labels, places)
-
-
-def concept_points(model: Model, data: ConceptData) -> np.ndarray | None:
-    """Images × concepts × (x, y): where the model places each concept, if it can.
-
-    A model of patches places a concept at the centre of the patch that scores it highest.
-    """
-    if model.can_locate:
-        starts = range(0, len(data), _IMAGES_AT_ONCE)
-        return np.concatenate(
-            [model.locate(data[at : at + _IMAGES_AT_ONCE]).points for at in starts]
-        )
-    origin = model.provenance.origin
-    if not origin.patches or origin.backbone.get("frame") != "whole":
-        return None
-    centres = patch_corners((1, 1), origin.patches["grid"], "whole").reshape(-1, 2, 2).mean(axis=1)
-    best = np.concatenate([scan.patch[:, -len(model.concepts) :] for scan in model.scan(data)])
-    return centres[best] if (best >= 0).all() else None
 
 
 def _within(places: Boxes, rows: np.ndarray) -> Boxes:

@@ -5,13 +5,17 @@ import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from rich.console import Group
+from rich.text import Text
 
-from cbm_jax.analyses.trials import Point, PointResult, Row, has_heads, spread
+from cbm_jax.analyses.trials import Point, PointResult, Row, has_heads, label, spread
+from cbm_jax.drawing import BLUE, GREY, drawing, percent, percent_axis, plain_table
 from cbm_jax.errors import CbmError, NecWarning, some, warn
-from cbm_jax.methods.experiment import Experiment
+from cbm_jax.methods.fitting import Experiment
 from cbm_jax.methods.settings import validated, with_changes
 
 _REPEATS = ("seed", "fold")
@@ -40,6 +44,12 @@ class SweepResult:
     best: dict[str, Any]
     scored_nec: list[int]
     measure: str = "accuracy"
+
+    @property
+    def title(self) -> str:
+        necs = ", ".join(map(str, self.scored_nec))
+        measure = self.measure.replace("auroc", "AUROC")
+        return f"Mean {measure} at NEC {necs}" if necs else f"Mean {measure} of the classifiers"
 
 
 def plan_sweep(
@@ -120,7 +130,10 @@ def _warn_of_keys_without_effect(points: list[Point], results: list[PointResult]
 
 
 def _reached_by_all(targets: list[int], results: list[PointResult]) -> list[int]:
-    scored = [nec for nec in targets if all(str(nec) in result["val"] for result in results)]
+    everywhere = set.intersection(
+        *({k for k in result["val"] if k.isdecimal()} for result in results)
+    )
+    scored = [nec for nec in targets if str(nec) in everywhere] or sorted(map(int, everywhere))
     if not scored:
         raise CbmError("No NEC was reached by every run, so none can be compared. Lower head.nec.")
     if missed := [nec for nec in targets if nec not in scored]:
@@ -141,4 +154,62 @@ def _level_scores(figures: dict[str, float], levels: list[str]) -> Row:
     """By column suffix: the levels' mean accuracy, the finest's open gates, and every figure."""
     mean = float(np.mean([figures[level] for level in levels]))
     each = {f"_{name}": value for name, value in figures.items()}
-    return {"": mean, "_active": figures.get(f"active_{levels[-1]}")} | each
+    active = figures.get(f"active_{levels[-1]}")
+    return {"": mean} | ({} if active is None else {"_active": active}) | each
+
+
+def sweep_table(result: SweepResult) -> Group:
+    def cell(row: Row, column: str) -> str:
+        deviation = row[f"{column}_std"]
+        return percent(row[column]) + ("" if deviation is None else f" ± {100 * deviation:.2f}")
+
+    keys = [key.removeprefix("train.") for key in result.best]
+    columns = {"val": "validation", "test": "test"}
+    columns |= {"test_active": "active"} if "test_active" in result.summary[0] else {}
+    table = plain_table(*keys, "runs", *columns.values(), "")
+    for row in result.summary:
+        is_best = all(row[key] == value for key, value in result.best.items())
+        setting = [Text(str(row[key])) for key in result.best]
+        scores = [cell(row, column) for column in columns]
+        mark = "best" if is_best and result.best else ""
+        table.add_row(*setting, str(row["runs"]), *scores, mark, style="bold" if is_best else "")
+    title = f"{result.title}; best by validation"
+    return Group(Text(title, "bold"), table)
+
+
+def plot_sweep(result: SweepResult, path: Path) -> None:
+    """Each setting's mean and deviation, on validation and on test."""
+    rows = result.summary
+    names = [label({key: row[key] for key in result.best}) or "all runs" for row in rows]
+    with drawing(path, height=1.6 + 0.32 * len(rows)) as axes:
+        for split, name, colour, shift in (
+            ("val", "validation", BLUE, -1),
+            ("test", "test", GREY, 1),
+        ):
+            if split not in rows[0]:
+                continue
+            means, spreads = zip(
+                *((row[split], row[f"{split}_std"] or 0) for row in rows), strict=True
+            )
+            heights = [i + 0.12 * shift for i in range(len(rows))]
+            axes.errorbar(means, heights, xerr=spreads, fmt="o", c=colour, label=name)
+        axes.set_yticks(range(len(rows)), [name.replace("train.", "") for name in names])
+        axes.set(xlabel=result.title)
+        axes.set_ylim(len(rows) - 0.5, -0.5)
+        percent_axis(axes.xaxis)
+
+
+def plot_sweep_sparsity(result: SweepResult, path: Path) -> None:
+    """Accuracy against the share of open gates, for each setting of a gated method."""
+    with drawing(path) as axes:
+        for split, name, colour in (("val", "validation", BLUE), ("test", "test", GREY)):
+            if split not in result.summary[0]:
+                continue
+            shares, means, spreads = (
+                [row[split + suffix] or 0 for row in result.summary]
+                for suffix in ("_active", "", "_std")
+            )
+            axes.errorbar(shares, means, spreads, fmt="o", c=colour, label=name)
+        axes.set(xlabel="Share of active concepts", ylabel="Accuracy")
+        percent_axis(axes.xaxis)
+        percent_axis(axes.yaxis)

@@ -15,18 +15,20 @@ from cbm_jax.analyses.baselines import prefixed_warnings
 from cbm_jax.analyses.faithfulness import faithfulness_if_known
 from cbm_jax.analyses.numerics import numerics_digest
 from cbm_jax.data.data import ConceptData
-from cbm_jax.data.data_splits import Splits
 from cbm_jax.data.origin import Json
+from cbm_jax.data.splits import Splits
 from cbm_jax.errors import CbmError, ConvergenceWarning, some, warn
 from cbm_jax.io.checksums import check_signed, signed
 from cbm_jax.io.files import read_json, write_json
-from cbm_jax.methods.experiment import Experiment
-from cbm_jax.methods.fitting import fit_drafts
-from cbm_jax.models.base import Model
+from cbm_jax.methods.fitting import Experiment, fit_drafts
+from cbm_jax.models.model import Model
 from cbm_jax.training.checkpoints import Checkpoints
 
 _DRAFTS_AT_ONCE = 8
-_FAITHFULNESS = ("auc", "within_class_auc", "true_evidence", "true_believed_evidence", "pointing")
+_FAITHFULNESS = (
+    *("auc", "within_class_auc", "pointing"),
+    *("true_evidence", "true_believed_evidence", "true_support"),
+)
 
 Row = dict[str, Any]
 """A row of a table, whose columns depend on what was asked."""
@@ -113,7 +115,7 @@ def run_points(
         for family, trial, draft in zip(batch, trials, drafts, strict=True):
             for i, point in ((i, points[i]) for i in family):
                 with prefixed_warnings(label(point.values)):
-                    model = draft.finish(replace(trial, head=point.experiment.head))
+                    model = replace(trial, head=point.experiment.head).finish(draft)
                 results[i] = result_of(model, trial.val, splits.test)
                 if folder:
                     folder.write(point, results[i])
@@ -127,17 +129,19 @@ def run_points(
 
 
 def result_of(model: Model, val: ConceptData | None, test: ConceptData | None) -> PointResult:
-    heads = model.heads.values()
+    on_val, on_test = (None if data is None else model.measure(data) for data in (val, test))
+    either = on_test or on_val
+    assert either is not None
     judged = None if test is None else faithfulness_if_known(model, test)
     return PointResult(
         concepts=len(model.concepts),
         classifiers=list(model.classifiers),
-        measure="auroc" if model.multilabel else "accuracy",
-        val={} if val is None else model.measure(val).figures(),
-        test={} if test is None else model.measure(test).figures(),
+        measure=model.task.score,
+        val=on_val.figures() if on_val else {},
+        test=on_test.figures() if on_test else {},
         faithfulness={name: getattr(judged, name) for name in _FAITHFULNESS} if judged else {},
-        variant=sorted({name for head in heads for name in head.variant}),
-        converged=all(head.converged for head in heads),
+        variant=either.variant,
+        converged=either.converged,
     )
 
 

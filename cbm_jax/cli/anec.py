@@ -32,11 +32,11 @@ def anec(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Accuracy by NEC of any concept activations."""
-    from cbm_jax.report.tables import anec_table
+    from cbm_jax.report.results import Results
     from cbm_jax.runs.arrays import anec_of_file
 
     if foreign := [change for change in changes or [] if not change.startswith("head.")]:
         raise CbmError(f"cbm anec takes only head settings, as in head.tol=1e-3, not {foreign[0]}.")
     settings = o.configure(None, changes, nec=nec).head
-    o.show(anec_table(anec_of_file(data, out, settings, overwrite)))
+    o.show(Results(anec_of_file(data, out, settings, overwrite)))
     o.show(f"The results are in {out}")

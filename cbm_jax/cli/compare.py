@@ -27,12 +27,12 @@ def compare(
     changes: o.Changes = None,
 ) -> None:
     """Train several methods on one store, and tabulate them."""
-    from cbm_jax.report.comparison import as_terminal
-    from cbm_jax.runs import comparisons
+    from cbm_jax.analyses.comparison import as_terminal
+    from cbm_jax.runs import studies
 
     lists = {"compare.methods": methods, "compare.seeds": seeds}
     asked = {key: o.parse_values(text) for key, text in lists.items() if text}
     data = {"images": images, "concepts": concepts, "out": out, "store": store, "preset": preset}
     config = o.configure(file, changes, **data, **asked, truth=truth, places=places, nec=nec)
-    o.show(as_terminal(comparisons.compare_config(config).summary))
+    o.show(as_terminal(studies.compare_config(config)))
     o.show(f"The tables and the plot are in {config.out}")

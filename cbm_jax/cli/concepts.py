@@ -80,7 +80,6 @@ def propose(
     Replies are kept, so a rerun with other filters asks nothing again.
     """
     from cbm_jax.precompute.proposals.filters import apply_filters, open_likeness
-    from cbm_jax.report.proposals import proposal_tables
     from cbm_jax.runs import proposals
 
     proposals.require_free(out, overwrite)
@@ -89,7 +88,7 @@ def propose(
     asked = proposals.language_model(model, endpoint, device, timeout, parallel)
     likeness = open_likeness(text_encoder, class_cutoff, concept_cutoff, device)
     proposal = apply_filters(proposals.gather(asked, requests), max_length, likeness)
-    o.show(proposal_tables(proposal))
+    o.show(proposals.proposal_tables(proposal))
     proposals.save(proposal.lists, out, overwrite)
     sizes = [len(listed) for listed in proposal.lists.values()]
     o.show(f"Wrote {out}: {min(sizes):,} to {max(sizes):,} concepts a class.")

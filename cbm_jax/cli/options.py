@@ -9,7 +9,7 @@ from rich.console import Console, RenderableType
 
 from cbm_jax.errors import CbmError
 from cbm_jax.io.remote import with_urls
-from cbm_jax.methods import DEFAULT_METHOD, METHODS
+from cbm_jax.methods import DEFAULT_METHOD, METHOD_FOR_PHOTOS, METHODS
 
 if TYPE_CHECKING:
     from cbm_jax.runs.config import Config
@@ -30,7 +30,7 @@ Concepts = Annotated[Path | None, typer.Option(help="Concepts by class (JSON), o
 Store = Annotated[Path | None, typer.Option(help="The store of precomputed arrays.")]
 Out = Annotated[Path | None, typer.Option(help="The folder for the results.")]
 Preset = Annotated[
-    str | None, typer.Option(help="The models: paper (the default), or light for a CPU.")
+    str | None, typer.Option(help="The models: light (the default), or paper for VLG-CBM's.")
 ]
 Backbone = Annotated[
     str | None, typer.Option(help="Replaces the preset's, as in timm:resnet18.a1_in1k.")
@@ -47,7 +47,11 @@ Device = Annotated[
     str | None, typer.Option(help="For PyTorch. By default the GPU, if there is one.")
 ]
 Method = Annotated[
-    str | None, typer.Option(help=f"One of {', '.join(METHODS)}. [default: {DEFAULT_METHOD}]")
+    str | None,
+    typer.Option(
+        help=f"One of {', '.join(METHODS)}. "
+        f"[default: {METHOD_FOR_PHOTOS} from photos, else {DEFAULT_METHOD}]",
+    ),
 ]
 MovedStore = Annotated[Path | None, typer.Option(help="Where the run's store is, if it has moved.")]
 Truth = Annotated[

@@ -48,11 +48,9 @@ def plan(
         os.environ["JAX_PLATFORMS"] = "cpu"
 
     from cbm_jax.analyses.plan.hardware import Machine
-    from cbm_jax.analyses.plan.planning import make_plan
-    from cbm_jax.analyses.plan.workload import Workload
+    from cbm_jax.analyses.plan.planning import make_plan, plan_table
+    from cbm_jax.analyses.plan.workload import Workload, sizes_in
     from cbm_jax.io.store.store import Store
-    from cbm_jax.report.plans import plan_table
-    from cbm_jax.runs.plans import sizes_in
     from cbm_jax.training import Precision
 
     machine = Machine.named(device)

@@ -33,9 +33,16 @@ def explain(
     on: On = None,
     off: Off = None,
     as_evidence: Annotated[
-        bool,
-        typer.Option("--as-evidence", help="Weigh --on and --off, as `cbm correct` learnt to."),
-    ] = False,
+        bool | None,
+        typer.Option(
+            "--as-evidence/--as-scores",
+            help="Weigh --on and --off, or overwrite scores. [default: weigh, given true labels]",
+        ),
+    ] = None,
+    versus: Annotated[
+        str | None,
+        typer.Option(metavar="CLASS|runner-up", help="Explain the gap to this class."),
+    ] = None,
     flip: Annotated[
         bool, typer.Option("--flip", help="Find the fewest concept changes that alter the class.")
     ] = False,
@@ -52,16 +59,17 @@ def explain(
 ) -> None:
     """Show pictures' classes and the concepts that decided them."""
     from cbm_jax.report.explanations import as_csv, as_json, as_terminal
-    from cbm_jax.runs.explain import Figures, Request, explain_files, picture_files
+    from cbm_jax.runs.explain import Figures, Question, explain_files, picture_files
     from cbm_jax.runs.reopening import Run
 
     opened = Run(run)
-    request = Request.of(opened.model, _parse_head(nec), top, on or [], off or [], flip, to)
-    if as_evidence:
-        request = request.as_evidence(opened)
+    question = Question(_parse_head(nec), top, flip=flip, to=to, versus=versus)
+    question = question.checked(opened.model, on or [], off or []).with_evidence(
+        opened, as_evidence
+    )
     files = picture_files(paths)
     drawing = figures and Figures(opened.model, files, figures, figure_format)
-    decisions = explain_files(opened, files, request, checkpoint, device)
+    decisions = explain_files(opened, files, question, checkpoint, device)
     if form == Format.text:
         for decision in decisions:
             o.show(as_terminal(decision))
@@ -146,7 +154,7 @@ def audit(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Tell a run's real concepts from renamed class logits."""
-    from cbm_jax.report.audit import audit_table
+    from cbm_jax.analyses.audit.verdict import audit_table
 
     result = cbm_jax.audit(
         run, truth=truth, labels=labels, store=store, hide_in_photos=hide_in_photos
@@ -169,7 +177,7 @@ def correct(
     store: o.MovedStore = None,
 ) -> None:
     """Accuracy as concepts are set to their true values."""
-    from cbm_jax.report.corrections import corrections_table
+    from cbm_jax.analyses.corrections import corrections_table
     from cbm_jax.runs.run_folder import CORRECTIONS, CORRECTIONS_PLOT
 
     result = cbm_jax.correct(
@@ -187,17 +195,20 @@ def ban(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Remove concepts from a run, and refit any heads."""
+    from cbm_jax.analyses.banning import what_is_left
+    from cbm_jax.drawing import percent, sentences
     from cbm_jax.errors import some
     from cbm_jax.io.files import read_json
-    from cbm_jax.report.tables import metrics_table, percent
+    from cbm_jax.report.results import Results
     from cbm_jax.runs.run_folder import METRICS
 
     narrower = cbm_jax.ban(run, concepts, out, store=store, overwrite=overwrite)
-    o.show(metrics_table(read_json(out / METRICS)))
+    o.show(Results(read_json(out / METRICS)))
     if (run / METRICS).exists():
         before = read_json(run / METRICS)
-        at = f" at NEC {before['nec']}" if narrower.heads else ""
+        at = f" at NEC {before['nec']}" if narrower.necs else ""
         o.show(f"Before this ban: {percent(before['accuracy'])}{at}")
+    o.show(sentences(what_is_left(narrower)))
     o.show(f"The run without {some(narrower.provenance.banned)} is in {out}")
 
 

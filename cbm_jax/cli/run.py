@@ -9,7 +9,7 @@ import typer
 from cbm_jax.cli import options as o
 from cbm_jax.cli.startup import parse_part
 from cbm_jax.errors import CbmError, CbmWarning, some
-from cbm_jax.methods import DEFAULT_METHOD
+from cbm_jax.methods import METHOD_FOR_PHOTOS
 
 if TYPE_CHECKING:
     from cbm_jax.io.store.entry import Entry
@@ -24,13 +24,14 @@ def demo(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Train, test and explain on the built-in sample, offline."""
-    from cbm_jax.report.tables import explanation_table, metrics_table
+    from cbm_jax.report.explanations import explanation_table
+    from cbm_jax.report.results import Results
     from cbm_jax.runs import runs
     from cbm_jax.runs.reopening import SAMPLE_STORE, Run
 
     config = o.configure(None, changes, store=SAMPLE_STORE, out=out, method=method)
     if out is None:
-        name = "demo" if config.method == DEFAULT_METHOD else f"demo-{config.method}"
+        name = "demo" if config.method == METHOD_FOR_PHOTOS else f"demo-{config.method}"
         config = config.model_copy(update={"out": Path("runs", name)})
     with warnings.catch_warnings():  # of the sample, which the user cannot mend: it is said below
         warnings.filterwarnings("ignore", r"Dropped 1 of 105 concepts", CbmWarning)
@@ -41,10 +42,10 @@ def demo(
     if dropped := run.model.provenance.training.get("dropped_concepts"):
         o.show(f"Left out, for want of examples: {some(dropped)}")
     o.show("")
-    o.show(metrics_table(metrics))
+    o.show(Results(metrics))
 
     rows = run.test.rows[:1]
-    (explanation,) = run.model.explain(**run.inputs(rows))
+    (explanation,) = run.model.explain(run.test[:1])
     o.show("")
     o.show(explanation_table(run.store.rows["id"][rows[0]].as_py(), explanation))
     o.show(f"\nThe run is in {config.out}. Open its report.html in a browser.")
@@ -71,7 +72,7 @@ def run(
     overwrite: o.Overwrite = False,
 ) -> None:
     """From photos to a tested model, skipping what is done."""
-    from cbm_jax.report.tables import metrics_table
+    from cbm_jax.report.results import Results
     from cbm_jax.runs import runs
 
     data = {"images": images, "concepts": concepts, "out": out, "store": store}
@@ -80,7 +81,7 @@ def run(
     config = o.configure(
         file, changes, **data, **models, **rest, truth=truth, places=places, nec=nec, seed=seed
     )
-    o.show(metrics_table(runs.run_config(config, overwrite)))
+    o.show(Results(runs.run_config(config, overwrite)))
     o.show(f"The run is in {config.out}. Open its report.html in a browser.")
 
 
@@ -118,7 +119,7 @@ def evaluate(
     ] = False,
 ) -> None:
     """Test a run, and write its metrics and report."""
-    from cbm_jax.report.tables import metrics_table
+    from cbm_jax.report.results import Results
     from cbm_jax.runs import runs
     from cbm_jax.runs.reopening import Run
     from cbm_jax.runs.shifted import shifted_test
@@ -126,13 +127,13 @@ def evaluate(
     if shifted is None:
         if all_rows:
             raise CbmError("--all-rows goes with --shifted STORE.")
-        o.show(metrics_table(runs.evaluate_run(Run(run, store, truth, places), baselines)))
+        o.show(Results(runs.evaluate_run(Run(run, store, truth, places), baselines)))
         return
     if truth or places:
         option = "--truth" if truth else "--places"
         raise CbmError(f"{option} is of the run's own images, so it cannot go with --shifted.")
     metrics = shifted_test(Run(run), shifted, all_rows)
-    o.show(metrics_table(metrics))
+    o.show(Results(metrics))
     o.show(f"On {metrics['images']:,} {'' if all_rows else 'test '}images of {shifted}")
 
 

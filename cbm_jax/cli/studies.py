@@ -101,8 +101,8 @@ def sweep(
     changes: o.Changes = None,
 ) -> None:
     """Train over a grid of settings, and choose on validation."""
-    from cbm_jax.report.tables import sweep_table
-    from cbm_jax.runs.sweeps import sweep_config
+    from cbm_jax.analyses.sweep import sweep_table
+    from cbm_jax.runs.studies import sweep_config
 
     axes = o.split_pairs(grid, "--grid")
     asked = {f"sweep.grid.{key}": o.parse_values(values) for key, values in axes.items()}
@@ -177,11 +177,11 @@ def theory(
     if foreign := [c for c in changes or [] if not c.startswith(("head.", "use.features"))]:
         raise CbmError(f"cbm theory takes only head settings and use.features, not {foreign[0]}.")
 
+    from cbm_jax.analyses.random_cbl import theory_tables
     from cbm_jax.io.arrays import read_array, read_bundle
     from cbm_jax.io.outputs import Output
     from cbm_jax.io.store.importing import ARRAY_NAMES
     from cbm_jax.io.store.store import Store
-    from cbm_jax.report.theory import theory_tables
     from cbm_jax.runs import theory as studies
 
     study = studies.TheoryStudy.checked(_values(ks), _values(error), draws, seed, _values(widths))

@@ -8,16 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.sparse import csr_array, issparse, vstack
 
-from cbm_jax.data.boxes import Boxes
 from cbm_jax.data.groups import ConceptGroup, exclusive_groups, groups_among
 from cbm_jax.data.names import concept_key
 from cbm_jax.data.origin import Json
+from cbm_jax.data.places import Boxes
 from cbm_jax.errors import CbmError, some, warn
+from cbm_jax.tasks.measures import MISSING
 
 _ELEMENTS_AT_ONCE = 2**24
-
-MISSING = -1
-"""Stands beside 1 (present) and 0 (absent) for a label that nobody gave."""
 
 
 class ConceptLabels(NamedTuple):

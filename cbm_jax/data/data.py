@@ -1,24 +1,26 @@
 """`ConceptData`: labelled examples, with whatever is known of their concepts."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 from scipy.sparse import csr_array, issparse
 
 from cbm_jax.data import checks
+from cbm_jax.data.checks import as_labels
 from cbm_jax.data.concept_labels import MISSING, Annotations, ArrayAnnotations
 from cbm_jax.data.groups import given_groups
-from cbm_jax.data.labels import as_labels
 from cbm_jax.data.origin import Gallery, Origin
-from cbm_jax.data.parts import concept_parts as match_parts
 from cbm_jax.data.places import Places
-from cbm_jax.data.splits import rarest_label
+from cbm_jax.data.places import concept_parts as match_parts
 from cbm_jax.data.table import Table
 from cbm_jax.data.targets import are_several, encode_targets
 from cbm_jax.errors import CbmError, MissingDataError, some
+from cbm_jax.tasks import Task, task_of
 
+_ELEMENTS_AT_ONCE = 2**22
 # The arrays that have a row for each example, and their other axes.
 _AXES = {
     "features": ("features",),
@@ -28,11 +30,13 @@ _AXES = {
 }
 
 
+@dataclass(frozen=True, init=False, eq=False, repr=False)
 class ConceptData:
     """Labelled examples for `fit`, `evaluate` and the analyses.
 
     Every argument but `labels` is optional: a method says which ones it needs. Arrays may be NumPy
     or JAX arrays, memory maps or DataFrames. NumPy arrays and memory maps are not copied.
+    The data cannot be changed once it is made.
 
         train = ConceptData(labels=y, features=X, concept_labels=C, concepts=["wing", "beak"])
         first_hundred = train[:100]
@@ -61,11 +65,12 @@ class ConceptData:
             a matrix with one column, or with exactly one 1 in every row.
 
     Attributes:
+        task: whether an example has one class or several labels.
         rows: which rows of the underlying arrays these examples are. A subset shares the arrays.
         sources: those arrays by name, such as `"features"`.
-        source_classes: for every row of them, its position in `classes`; with several labels an
-            example, that of its rarest label, by which splits are stratified.
-        source_targets: for every row of them its `targets`, if the examples have several labels.
+        source_labels: for every row of them, its `encoded_labels`.
+        source_groups: likewise its group, if there are groups.
+        source_units: likewise a number that is shared by the rows which a split must keep together.
         known_rows: for each of `sources` that was computed for only some rows, a mask of those.
         origins: for each of `sources`, the pretrained model that computed it.
         annotations: the concept scores to train on, which may be a detector's.
@@ -74,7 +79,30 @@ class ConceptData:
         text_names: the concepts that `texts` and `class_attributes` are about.
         class_concepts: for each class the positions of its concepts, if they are known.
         gallery: the images behind the rows, if they are known.
+        numbered: whether the labels were given as positions in `classes`.
     """
+
+    task: Task
+    classes: list[Any]
+    concepts: list[str]
+    concept_groups: dict[str, list[str]]
+    concept_parts: dict[str, str]
+    rows: np.ndarray
+    sources: dict[str, np.ndarray]
+    source_labels: np.ndarray
+    source_groups: np.ndarray | None
+    source_units: np.ndarray | None
+    known_rows: dict[str, np.ndarray]
+    origins: dict[str, Origin]
+    annotations: Annotations | None
+    truth: Annotations | None
+    places: Places | None
+    texts: np.ndarray | None
+    class_texts: np.ndarray | None
+    text_names: list[str]
+    class_concepts: list[list[int]]
+    gallery: Gallery | None
+    numbered: bool
 
     def __init__(
         self,
@@ -96,59 +124,64 @@ class ConceptData:
         groups: Any = None,
         multilabel: bool | None = None,
     ) -> None:
-        self.source_targets: np.ndarray | None = None
-        self._labels_are_indices = False
-        if are_several(labels) if multilabel is None else multilabel:
-            self.classes, self.source_targets = encode_targets(labels, classes)
-            self.source_classes = rarest_label(self.source_targets == 1)
-        else:
-            self.classes, self.source_classes = checks.encode_classes(labels, classes)
-            self._labels_are_indices = (
-                classes is not None and np.asarray(labels).dtype.kind in "iub"
-            )
-        self.rows = np.arange(len(self.source_classes))
-        self.source_groups = None if groups is None else as_labels(groups, len(self), "groups")
-        self.gallery: Gallery | None = None
-
-        given = {"features": features, "embeddings": embeddings, "patches": patches}
-        self.sources: dict[str, np.ndarray] = {}
-        self.origins: dict[str, Origin] = {}
-        self.known_rows: dict[str, np.ndarray] = {}
-        for name, array in (given | {"tokens": tokens}).items():
-            if array is not None:
-                self.sources[name] = self._per_example(array, name)
-                self.origins[name] = Origin(name, columns=checks.column_names(array))
+        are_sets = are_several(labels) if multilabel is None else multilabel
+        names, y = (encode_targets if are_sets else checks.encode_classes)(labels, classes)
+        units = None if groups is None else as_labels(groups, len(y), "groups")
+        given = {
+            "features": features,
+            "embeddings": embeddings,
+            "patches": patches,
+            "tokens": tokens,
+        }
+        given = {name: array for name, array in given.items() if array is not None}
+        sources = _per_example(given, len(y))
+        width = next(
+            (sources[n].shape[-1] for n in ("embeddings", "patches") if n in sources), None
+        )
 
         columns = checks.column_names(concept_labels) or checks.column_names(class_attributes)
         if concept_labels is not None and not issparse(concept_labels):
             concept_labels = checks.as_numbers(concept_labels, "concept_labels")
         count = _concept_count(concept_labels, texts, class_attributes)
-        self.concepts = self.text_names = checks.name_concepts(concepts, columns, count)
-        attributes = given_groups(concept_groups, self.concepts)
-        self.concept_groups = {each.name: each.concepts for each in attributes if each.exclusive}
-
-        self.annotations: Annotations | None = None
+        concepts = checks.name_concepts(concepts, columns, count)
+        attributes, annotations = given_groups(concept_groups, concepts), None
         if concept_labels is not None:
-            axes = {"examples": len(self), "concepts": len(self.concepts) or None}
+            axes = {"examples": len(y), "concepts": len(concepts) or None}
             checks.require_shape(concept_labels, "concept_labels", axes)
-            self.annotations = ArrayAnnotations(concept_labels, self.concepts, attributes)
-        self.truth = self.annotations
+            annotations = ArrayAnnotations(concept_labels, concepts, attributes)
+        match_parts(concepts, concept_parts or {})  # refuses parts of other concepts
 
-        self.concept_parts = dict(concept_parts or {})
-        match_parts(self.concepts, self.concept_parts)  # refuses parts of other concepts
-        self.places: Places | None = None
-        if concept_places is not None:
-            self.places = Places.from_array(concept_places, len(self), self.concepts)
-
-        self.texts = self._text_matrix(texts, "texts", "concepts", len(self.concepts))
-        self.class_texts = self._text_matrix(
-            class_texts, "class_texts", "classes", len(self.classes)
+        vars(self).update(
+            task=task_of(are_sets),
+            classes=names,
+            concepts=concepts,
+            concept_groups={each.name: each.concepts for each in attributes if each.exclusive},
+            concept_parts=dict(concept_parts or {}),
+            rows=np.arange(len(y)),
+            sources=sources,
+            source_labels=y,
+            source_groups=units,
+            source_units=units,
+            known_rows={},
+            origins={n: Origin(n, columns=checks.column_names(a)) for n, a in given.items()},
+            annotations=annotations,
+            truth=annotations,
+            places=None
+            if concept_places is None
+            else Places.from_array(concept_places, len(y), concepts),
+            texts=_text_matrix(texts, "texts", {"concepts": len(concepts), "dimensions": width}),
+            class_texts=_text_matrix(
+                class_texts, "class_texts", {"classes": len(names), "dimensions": width}
+            ),
+            text_names=concepts,
+            class_concepts=[]
+            if class_attributes is None
+            else checks.concepts_by_class(class_attributes, names, concepts),
+            gallery=None,
+            numbered=not are_sets
+            and isinstance(names[0], str)
+            and np.asarray(labels).dtype.kind in "iub",
         )
-        self.class_concepts: list[list[int]] = []
-        if class_attributes is not None:
-            self.class_concepts = checks.concepts_by_class(
-                class_attributes, self.classes, self.concepts
-            )
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -161,7 +194,7 @@ class ConceptData:
         return self.with_(rows=rows)
 
     def __repr__(self) -> str:
-        classes = f"{len(self.classes)} {'labels' if self.multilabel else 'classes'}"
+        classes = f"{len(self.classes)} {self.task.plural}"
         sizes = f"{len(self):,} examples, {classes}, {len(self.concepts)} concepts"
         held = [*self.sources, *(["concept_labels"] if self.annotations or self.truth else [])]
         held += [name for name in ("texts", "class_texts") if getattr(self, name) is not None]
@@ -173,62 +206,33 @@ class ConceptData:
 
         With several labels an example, it is examples × labels of 1, 0, or NaN if unknown.
         """
-        if (targets := self.targets) is not None:
-            return np.where(targets == MISSING, np.nan, targets).astype(np.float32)
-        if self._labels_are_indices and isinstance(self.classes[0], str):
-            return self.class_indices
-        return np.array(self.classes)[self.class_indices]
+        y = self.encoded_labels
+        return y if self.numbered else self.task.decoded(y, self.classes)
+
+    @property
+    def encoded_labels(self) -> np.ndarray:
+        """What a classifier is fitted to: positions in `classes`, or 1, 0 and -1 for unknown."""
+        return self.source_labels[self.rows]
 
     @property
     def class_indices(self) -> np.ndarray:
         """Each example's position in `classes`."""
-        self.require_one_class("This")
-        return self.strata
+        self.task.require_one_class("This")
+        return self.encoded_labels
 
     @property
     def multilabel(self) -> bool:
         """Whether an example may have any number of the `classes`."""
-        return self.source_targets is not None
-
-    @property
-    def targets(self) -> np.ndarray | None:
-        """With several labels an example, examples × labels: 1, 0, or -1 if unknown."""
-        return None if self.source_targets is None else self.source_targets[self.rows]
-
-    @property
-    def source_labels(self) -> np.ndarray:
-        """What a classifier is fitted to, for every row: class positions, or else targets."""
-        return self.source_classes if self.source_targets is None else self.source_targets
-
-    @property
-    def encoded_labels(self) -> np.ndarray:
-        """`class_indices`, or with several labels an example, `targets`."""
-        return self.source_labels[self.rows]
+        return self.task.multilabel
 
     @property
     def strata(self) -> np.ndarray:
         """What splits keep in proportion: each example's class, or else its rarest label."""
-        return self.source_classes[self.rows]
-
-    @property
-    def label_sets(self) -> np.ndarray:
-        """A number for each example, which is the same for examples with the same labels."""
-        if (targets := self.targets) is None:
-            return self.strata
-        return np.unique(targets == 1, axis=0, return_inverse=True)[1]
+        return self.task.strata(self.source_labels)[self.rows]
 
     def class_members(self) -> csr_array:
         """Examples × classes: 1 where the example has the class, and else 0."""
-        if (targets := self.targets) is not None:
-            return csr_array(targets == 1).astype(int)
-        cells, shape = (np.arange(len(self)), self.strata), (len(self), len(self.classes))
-        return csr_array((np.ones(len(self), int), cells), shape)
-
-    def require_one_class(self, subject: str) -> None:
-        if self.multilabel:
-            raise CbmError(
-                f"{subject} needs one class an image, and these have several labels each."
-            )
+        return self.task.members(self.encoded_labels, len(self.classes))
 
     @property
     def groups(self) -> np.ndarray | None:
@@ -299,6 +303,14 @@ class ConceptData:
         """These examples' `features` or `embeddings`, to be read a batch at a time."""
         return Table.of(self.source(name), name).take(self.rows)
 
+    def vectors(self, name: str) -> Iterator[tuple[slice, np.ndarray]]:
+        """One vector for each example, a batch at a time. A grid of them gives its mean."""
+        source = self.source(name)
+        size = max(1, _ELEMENTS_AT_ONCE // source[0].size)
+        for at in (slice(start, start + size) for start in range(0, len(self), size)):
+            rows = np.asarray(source[self.rows[at]], np.float32)
+            yield at, rows.reshape(len(rows), -1, rows.shape[-1]).mean(axis=1).astype(float)
+
     def require_columns(self, origin: Origin) -> None:
         """Refuse a DataFrame whose columns are not those that a model was fitted on."""
         if origin.field not in self.sources:
@@ -317,6 +329,7 @@ class ConceptData:
     def with_(self, **attributes: Any) -> Self:
         """A shallow copy with other values of some attributes. Nothing is checked."""
         result = copy.copy(self)
+        assert attributes.keys() <= vars(self).keys(), "ConceptData has no such attribute"
         vars(result).update(attributes)
         return result
 
@@ -343,46 +356,36 @@ class ConceptData:
 
     def with_positions(self, classes: list[Any], positions: np.ndarray) -> Self:
         """Indexed by `classes`, given where each of its own is among them, or -1 if nowhere."""
-        if self.source_targets is None:
-            return self.with_(classes=classes, source_classes=positions[self.source_classes])
-        targets = np.full((len(self.source_targets), len(classes)), MISSING, np.int8)
-        targets[:, positions[positions >= 0]] = self.source_targets[:, positions >= 0]
-        strata = rarest_label(targets == 1)
-        return self.with_(classes=classes, source_targets=targets, source_classes=strata)
+        y = self.task.reindexed(self.source_labels, positions, len(classes))
+        return self.with_(classes=classes, source_labels=y)
 
-    def require_same_task(self, multilabel: bool, owner: str) -> None:
-        """Refuse several labels an example where `owner` has one class, and the reverse."""
-        if multilabel != self.multilabel:
-            tasks = {True: "several labels an image", False: "one class an image"}
-            raise CbmError(
-                f"The data has {tasks[self.multilabel]}, and {owner} has {tasks[multilabel]}. Give "
-                "both their labels in the same form."
-            )
+    def for_model(self, classes: list[Any], task: Task) -> Self:
+        """The same examples, indexed by the classes of a model that must have the same task."""
+        self.task.require(task, "the model")
+        return self.with_classes(classes, "the model")
 
-    def _per_example(self, array: Any, name: str) -> np.ndarray:
-        result = checks.as_numbers(array, name)
-        axes: dict[str, int | None] = {"examples": len(self), **dict.fromkeys(_AXES[name])}
-        if name == "patches":
-            axes["dimensions"] = self._embedding_width()
-        checks.require_shape(result, name, axes)
-        checks.require_finite(result, name)
-        return result
 
-    def _text_matrix(self, array: Any, name: str, axis: str, count: int) -> np.ndarray | None:
-        if array is None:
-            return None
-        result = np.array(checks.as_numbers(array, name), np.float32)
-        checks.require_shape(result, name, {axis: count, "dimensions": self._embedding_width()})
-        checks.require_finite(result, name)
-        if len(zero := np.flatnonzero(~result.any(axis=1))):
-            raise CbmError(
-                f"{name}[{zero[0]}] is all zeros, so it has no direction. Embed it again."
-            )
-        return result
+def _per_example(given: Mapping[str, Any], count: int) -> dict[str, np.ndarray]:
+    sources: dict[str, np.ndarray] = {}
+    for name, array in given.items():
+        sources[name] = checks.as_numbers(array, name)
+        axes: dict[str, int | None] = {"examples": count, **dict.fromkeys(_AXES[name])}
+        if name == "patches" and "embeddings" in sources:
+            axes["dimensions"] = sources["embeddings"].shape[-1]
+        checks.require_shape(sources[name], name, axes)
+        checks.require_finite(sources[name], name)
+    return sources
 
-    def _embedding_width(self) -> int | None:
-        held = (self.sources[name] for name in ("embeddings", "patches") if name in self.sources)
-        return next((array.shape[-1] for array in held), None)
+
+def _text_matrix(array: Any, name: str, axes: dict[str, int | None]) -> np.ndarray | None:
+    if array is None:
+        return None
+    result = np.array(checks.as_numbers(array, name), np.float32)
+    checks.require_shape(result, name, axes)
+    checks.require_finite(result, name)
+    if len(zero := np.flatnonzero(~result.any(axis=1))):
+        raise CbmError(f"{name}[{zero[0]}] is all zeros, so it has no direction. Embed it again.")
+    return result
 
 
 def _lacks(name: str) -> MissingDataError:

@@ -61,11 +61,6 @@ def encode_targets(
     return names or columns or list(range(matrix.shape[1])), targets
 
 
-def has_both_values(targets: np.ndarray) -> np.ndarray:
-    """For each label, whether some example has it and some example is known to lack it."""
-    return (targets == 1).any(axis=0) & (targets == 0).any(axis=0)
-
-
 def _are_sets_of_names(labels: Any) -> bool:
     """As in `[["rust", "mould"], [], ["rust"]]`."""
     if (

@@ -20,10 +20,12 @@ _MODULES = {
     "labo": "labo",
     "lm4cv": "lm4cv",
     "supervised": "supervised",
+    "cem": "cem",
+    "pcbm": "pcbm",
     "random": "random_layer",
     "probe": "probe",
 }
-DEFAULT_METHOD = "vlg-cbm"
+METHOD_FOR_PHOTOS, DEFAULT_METHOD = "located-cbm", "vlg-cbm"  # the second is for arrays
 
 _registered: dict[str, "Method"] = {}
 
@@ -47,7 +49,7 @@ METHODS = _Registry()
 def register_method(name: str, method: "Method") -> None:
     """Make a method of your own known to `fit`, `sweep`, `compare`, `audit` and the reports.
 
-    Registering a name again replaces your earlier method. `docs/library.md` has an example.
+    Registering a name again replaces your earlier method. `docs/extending.md` has an example.
     """
     if name in _MODULES:
         raise CbmError(f"{name} is a built-in method. Give yours another name.")

@@ -13,21 +13,24 @@ from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 from cbm_jax import __version__
 from cbm_jax.data.concept_labels import Annotations
 from cbm_jax.data.data import ConceptData
+from cbm_jax.data.groups import ConceptGroup
 from cbm_jax.data.origin import Json, Origin
 from cbm_jax.errors import CbmError
 from cbm_jax.methods.settings import Settings
-from cbm_jax.models.base import Model
+from cbm_jax.models.familiarity import Familiarity
+from cbm_jax.models.model import Model
+from cbm_jax.models.names import Names
 from cbm_jax.models.provenance import Provenance
 from cbm_jax.solver.head import Head
 from cbm_jax.solver.inputs import nec_targets
 from cbm_jax.solver.nec import NEC_TARGETS
+from cbm_jax.tasks import Task
 from cbm_jax.training import EpochReport, Precision
 from cbm_jax.training.checkpoints import Checkpoints
 
 Callback = Callable[[EpochReport | Head], object]
 """Is given an `EpochReport` after each epoch, and each `Head` as it is solved."""
 
-_OF_CONCEPTS = ("own_concepts", "positive_evidence")  # head settings that the solver does not know
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
 
@@ -39,6 +42,9 @@ class TrainSettings(Settings):
 
     uses: ClassVar[tuple[str, ...]] = ()
     """What the method takes from a store if it is there, such as `"crops"` or `"parts"`."""
+
+    takes: ClassVar[tuple[str, ...]] = ()
+    """The keywords of `fit` that are code rather than settings, such as `"layer"`."""
 
     @property
     def needs(self) -> tuple[str, ...]:
@@ -76,6 +82,8 @@ class TrainSettings(Settings):
 class LoopSettings(TrainSettings):
     """What every method that trains by gradient descent can choose."""
 
+    takes: ClassVar[tuple[str, ...]] = ("optimizer",)
+
     optimizer: Literal["adam", "sgd"] = "adam"
     momentum: float = Field(default=0.9, ge=0, lt=1)
     precision: Precision = "default"
@@ -96,17 +104,15 @@ class HeadSettings(Settings):
     refit: bool = False
     per_class: bool = False
     nonnegative: bool = False
-    positive_evidence: bool = False
     class_weight: Literal["balanced"] | None = None
     grouped: bool = False
     own_concepts: bool = False
 
-    def of_any_matrix(self) -> dict[str, Any]:
+    def for_solver(self) -> dict[str, Any]:
         """The keywords of `anec`, for columns that are no model's concepts."""
-        for name in _OF_CONCEPTS:
-            if getattr(self, name):
-                raise CbmError(f"head.{name} is for the concepts of a run. Leave it out here.")
-        return self.model_dump(exclude=set(_OF_CONCEPTS))
+        if self.own_concepts:
+            raise CbmError("head.own_concepts is for the concepts of a run. Leave it out here.")
+        return self.model_dump(exclude={"own_concepts"})
 
     @model_validator(mode="after")
     def _grouped_alone(self) -> Self:
@@ -127,7 +133,7 @@ class Trial:
         train: the examples to fit on.
         val: those to choose the best epoch on.
         settings: an instance of the method's `TrainSettings`.
-        optimizer: replaces the one that `settings` names.
+        given: what `fit` was given that is code: an `optimizer`, a `layer` or a `loss`.
         checkpoints: where training keeps its state, so that it can resume.
     """
 
@@ -139,8 +145,23 @@ class Trial:
     validation_share: float = 0.1
     head: HeadSettings = field(default_factory=HeadSettings)
     callback: Callback | None = None
-    optimizer: optax.GradientTransformation | None = None
+    given: Mapping[str, Any] = field(default_factory=dict)
     checkpoints: Checkpoints | None = None
+
+    @property
+    def optimizer(self) -> optax.GradientTransformation | None:
+        """The one that replaces what `settings` names, if any."""
+        return self.given.get("optimizer")
+
+    def names(self, concepts: Sequence[str], groups: Sequence[ConceptGroup] = ()) -> Names:
+        """Those of a model that has these concepts, and is trained in this trial."""
+        return Names(list(concepts), self.train.classes, groups, self.train.task)
+
+    def finish(self, draft: "Draft") -> Model:
+        """The model of a draft: calibrated on `val`, and able to tell an unfamiliar image."""
+        model = draft if isinstance(draft, Model) else draft.finish(self)
+        familiarity = Familiarity.of(self.train, self.val, next(iter(model.input_shapes)))
+        return model.with_fitted({}, familiarity).with_thresholds(self.val)
 
     def loop_options(self) -> dict[str, Any]:
         """The arguments of a training `Job` that all methods with `LoopSettings` share."""
@@ -165,17 +186,22 @@ class Trial:
         }
         return Provenance(
             settings=settings,
-            training=training | ({"optimizer": "custom"} if self.optimizer else {}),
+            training=training | dict.fromkeys(self.given, "custom"),
             origin=origin,
             detector=detector,
             versions=_versions(),
+            given=self.given,
         )
 
 
-class Draft(Protocol):
-    """A trained method, before any sparse heads. Trials that differ only in `head` share one."""
+class Unfinished(Protocol):
+    """A trained method before its sparse heads, such as a `Bottleneck`."""
 
     def finish(self, trial: Trial) -> Model: ...
+
+
+Draft = Model | Unfinished
+"""What a method trains. Trials that differ only in `head` share one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -184,8 +210,8 @@ class Method:
 
     Attributes:
         settings: the class of its settings, which also says what data it needs.
-        fit: trains a draft for each of several trials. It is also told whether to `vmap` them, or
-            `None` if it may choose, so that sweeps can train many at once.
+        fit: trains a `Bottleneck`, or a whole `Model`, for each of several trials. It is also told
+            whether to `vmap` them, or `None` if it may choose, so that sweeps can be fast.
         has_concepts: whether its outputs are named concepts, to which labels can be compared.
         multilabel: whether it can learn several labels an image. One that gives a `Bottleneck` can,
             if its training reads `encoded_labels` or no labels, rather than `class_indices`.
@@ -201,6 +227,9 @@ class Method:
     multilabel: bool = False
     annotations: Callable[[ConceptData], Annotations | None] | None = None
     controls: Mapping[str, Callable[[Trial], Draft | None]] = field(default_factory=dict)
+
+    def can_learn(self, task: Task) -> bool:
+        return self.multilabel >= task.multilabel
 
 
 @cache

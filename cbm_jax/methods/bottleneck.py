@@ -12,20 +12,20 @@ from cbm_jax.data.data import ConceptData
 from cbm_jax.data.groups import exclusive_groups
 from cbm_jax.data.limits import require_memory
 from cbm_jax.data.origin import Json
-from cbm_jax.data.table import Moments, Table
-from cbm_jax.errors import warn
-from cbm_jax.methods.allowed_weights import allowed_weights
+from cbm_jax.data.table import Table
 from cbm_jax.methods.base import HeadSettings, Trial
-from cbm_jax.methods.targets import reachable_heads
-from cbm_jax.models.explanation import Linear, Names
-from cbm_jax.models.multilabel import even_odds
-from cbm_jax.models.sparse import ConceptModel
-from cbm_jax.models.sparse_parts import InterventionValues, Parts, as_scores
+from cbm_jax.methods.heads import allowed_weights, reachable_heads
+from cbm_jax.models.model import Linear
+from cbm_jax.models.names import Names
+from cbm_jax.models.sparse.model import ConceptModel, Parts, layer_outputs
+from cbm_jax.models.sparse.scores import InterventionValues, Scoring
+from cbm_jax.nn.own_layer import OwnLayer
 from cbm_jax.solver.head import Head
 from cbm_jax.solver.history import CoefficientPath, History
 from cbm_jax.solver.nec import heads_at_nec
 from cbm_jax.training.checkpoints import Checkpoints, fingerprint
 
+_SOFTNESS = 1.0
 _SAMPLE_ROWS = 5000
 _ON_AND_OFF_PERCENTILES = (95, 5)
 
@@ -35,20 +35,20 @@ class Bottleneck:
     """A trained concept layer, to which `finish` adds the sparse heads.
 
     Attributes:
-        layer: a `ConceptLayer`, from the inputs to the concept logits.
+        layer: a `ConceptLayer` or any other Flax module, from the inputs to the concept logits.
         concepts: the names of its outputs.
         training: what the model is to remember of how training went, as JSON.
-        inputs: the array of the data that the layer reads: `"features"` or `"embeddings"`.
+        inputs: the array of the data that the layer reads, such as `"features"`.
         labels: those that the layer learnt from, with a column for each of `concepts`.
         detector: the pretrained model that gave those labels.
         heads_on_labels: fit the heads on `labels`, rather than on the layer's outputs.
         heads: the method's own, on standardised scores. None are fitted then.
         dense: a dense head, on the layer's outputs as they are.
+        rectified: score a concept by the softplus of its logit, so that an absent one counts for
+            about nothing. Otherwise the score is the logit, standardised.
     """
 
     family: ClassVar[type[ConceptModel]] = ConceptModel
-    centres_at_even_odds: ClassVar[bool] = False
-    """Whether a score is zero at the probability one half, rather than at the training mean."""
 
     layer: Any
     concepts: list[str]
@@ -59,60 +59,51 @@ class Bottleneck:
     heads_on_labels: bool = False
     heads: dict[int, Head] | None = None
     dense: Linear | None = None
+    rectified: bool = False
 
     def logits(self, data: ConceptData) -> Table:
         """The layer's outputs, computed a batch at a time."""
-        return data.table(self.inputs).then(self.layer.as_step())
+        return layer_outputs(self._layer_for(data), data, self.inputs)
 
     def finish(self, trial: Trial) -> ConceptModel:
-        """Standardise the training images' concept logits, and fit a head at each NEC."""
+        """Score the training images' concepts, and fit a head at each NEC."""
+        train, layer = trial.train, self._layer_for(trial.train)
         if trial.checkpoints:  # a layer that is trained again may come out otherwise on a GPU
-            trial = replace(trial, checkpoints=trial.checkpoints.about(fingerprint(self.layer)))
-        train, logits = trial.train, self.logits(trial.train)
-        is_positive = trial.head.positive_evidence
-        moments = self._moments(logits, is_positive)
-        floor = np.zeros_like(moments.std) if is_positive else None
-        scores = as_scores(logits, moments, floor)
+            trial = replace(trial, checkpoints=trial.checkpoints.about(fingerprint(layer)))
+        logits = self.logits(train)
+        scoring = self._scoring(logits)
+        scores = logits.then(scoring.as_step())
         values = self._intervention_values(scores, train.rows)
-        report, names = head_reporter(trial, self.concepts), self._names(train)
+        values = values if self.labels is None else values.counting_as_present(scoring)
+        # The labels' groups are the model's too, if the layer has a softmax over them.
+        groups = exclusive_groups(self.labels.groups) if self.labels and layer.groups else ()
+        report, names = head_reporter(trial, self.concepts), trial.names(self.concepts, groups)
         path = None
-        if self.heads and not is_positive:
+        if self.heads:
             heads = self.heads
             for head in heads.values():
                 report(head)
         elif self.heads_on_labels:
-            heads = self._heads_on_labels(trial, values)
+            heads = self._heads_on_labels(trial, names, values)
         else:
-            allowed = allowed_weights(train, names, trial.head)
-            heads, path = sparse_heads(
-                scores, train.encoded_labels, trial.head, report, allowed, trial.checkpoints
-            )
-        dense = self.dense and Linear(self.dense.weight * moments.std, self.dense(moments.mean))
-        if dense and is_positive:
-            warn("The dense head uses negative evidence too, so only the sparse heads are kept.")
-        parts = Parts(self.layer, moments, values, heads, None if is_positive else dense, floor)
+            heads, path = sparse_heads(scores, trial, names, report, not self.rectified)
+        dense = self.dense and Linear(self.dense.weight * scoring.std, self.dense(scoring.mean))
+        parts = Parts(layer, scoring, values, heads, dense)
         provenance = trial.provenance(train.origins[self.inputs], self.training, self.detector)
-        provenance = replace(provenance, path=path)
-        if not train.multilabel:
-            return self.family(parts, names, provenance)
-        parts = parts._replace(thresholds=even_odds(heads, len(train.classes)))
-        return self.family(parts, names, provenance).with_thresholds(trial.val)
+        return self.family(parts, names, replace(provenance, path=path))
 
-    def _names(self, train: ConceptData) -> Names:
-        """The labels' groups are the model's too, if the layer has a softmax over them."""
-        has_softmax = bool(getattr(self.layer, "groups", ()))
-        groups = self.labels.groups if self.labels and has_softmax else ()
-        return Names(self.concepts, train.classes, exclusive_groups(groups))
+    def _layer_for(self, data: ConceptData) -> Any:
+        if isinstance(self.layer, self.family.layer_class | OwnLayer):
+            return self.layer
+        return OwnLayer.of(self.layer, data.source(self.inputs).shape[1:], len(self.concepts))
 
-    def _moments(self, logits: Table, is_positive: bool) -> Moments:
+    def _scoring(self, logits: Table) -> Scoring:
         """Where a concept's score is zero, and how many logits make one unit of it."""
-        zero = logits.moments.mean
-        if self.labels is not None and (is_positive or self.centres_at_even_odds):
-            zero = np.zeros_like(zero)
-        if not is_positive:
-            return Moments(zero, logits.moments.std)
-        excess = as_scores(logits, Moments(zero, np.ones_like(zero)), np.zeros_like(zero))
-        return Moments(zero, excess.moments.std)
+        if not self.rectified:
+            return Scoring(*logits.moments)
+        ones = np.ones(logits.width, np.float32)
+        unscaled = Scoring(0 * ones, ones, _SOFTNESS * ones)
+        return unscaled._replace(std=logits.then(unscaled.as_step()).moments.std)
 
     def _intervention_values(self, scores: Table, rows: np.ndarray) -> InterventionValues:
         """A concept's mean score with and without its label; lacking labels, two percentiles."""
@@ -129,11 +120,12 @@ class Bottleneck:
         means = np.divide(sums, counts, out=guess.astype(float), where=counts > 0)
         return InterventionValues(*means.astype(np.float32))
 
-    def _heads_on_labels(self, trial: Trial, values: InterventionValues) -> dict[int, Head]:
+    def _heads_on_labels(
+        self, trial: Trial, names: Names, values: InterventionValues
+    ) -> dict[int, Head]:
         """Heads that never see the layer's outputs, rewritten to take them.
 
-        A score is read as the label 0 at the concept's `off` value, and as 1 at its `on` value. So
-        with every concept corrected, a head gets just what it was fitted on.
+        A score is read as the label 0 at the concept's `off` value, and as 1 at its `on` value.
         """
         assert self.labels is not None
         size = 5 * len(trial.train) * len(self.concepts)
@@ -152,14 +144,8 @@ class Bottleneck:
             return replace(head, weight=weight, bias=head.bias - weight @ at_mean, variant=variant)
 
         report = head_reporter(trial, self.concepts)
-        heads, _ = sparse_heads(
-            table.then(table.moments.standardizer()),
-            trial.train.encoded_labels,
-            trial.head,
-            lambda head: report(on_scores(head)),
-            allowed_weights(trial.train, self._names(trial.train), trial.head),
-            trial.checkpoints,
-        )
+        labels = table.then(table.moments.standardizer())
+        heads, _ = sparse_heads(labels, trial, names, lambda head: report(on_scores(head)))
         return {nec: on_scores(head) for nec, head in heads.items()}
 
 
@@ -172,28 +158,28 @@ def head_reporter(trial: Trial, concepts: list[str]) -> Callable[[Head], object]
 
 def sparse_heads(
     scores: Table,
-    y: np.ndarray,
-    settings: HeadSettings,
+    trial: Trial,
+    names: Names,
     callback: Callable[[Head], object] = lambda head: None,
-    allowed: np.ndarray | None = None,
-    checkpoints: Checkpoints | None = None,
+    are_signed: bool = True,
 ) -> tuple[dict[int, Head], CoefficientPath]:
     """A head at each NEC that can be reached; if none can, one at the largest NEC below them.
 
-    The solutions that the search passed come with them. `y` is the data's `encoded_labels`, and
-    `allowed` comes from `allowed_weights`.
+    `scores` are those of the trial's training examples. The solutions that the search passed come
+    with the heads.
     """
+    settings, y = trial.head, trial.train.encoded_labels
+    allowed = allowed_weights(trial.train, names, settings, are_signed)
     progress.stage(f"Fitting sparse heads at NEC {', '.join(map(str, settings.nec))}")
-    options = settings.model_dump(exclude={"nec", "positive_evidence", "own_concepts"})
-    options["multilabel"] = y.ndim == 2
+    options = settings.model_dump(exclude={"nec", "own_concepts"})
+    options["multilabel"] = names.task.multilabel
     options["penalty_factor"] = None if allowed is None else np.where(allowed, 1, np.inf)
-    options["nonnegative"] |= settings.positive_evidence
 
     def marked(head: Head) -> Head:
         return replace(head, variant=_variant(head, settings))
 
     options["callback"] = lambda head: callback(marked(head))
-    history = search_history(checkpoints, settings)
+    history = search_history(trial.checkpoints, settings)
     heads = reachable_heads(
         lambda nec: heads_at_nec(scores, y, nec, history=history, **options), settings
     )
@@ -216,9 +202,5 @@ def search_history(checkpoints: Checkpoints | None, settings: HeadSettings) -> H
 
 def _variant(head: Head, settings: HeadSettings) -> tuple[str, ...]:
     """By the names of the settings. Leaving out a group's redundant value makes no variant."""
-    chosen = {
-        "own concepts": settings.own_concepts,
-        "positive evidence": settings.positive_evidence,
-    }
     of_solver = (name for name in head.variant if name != "penalty_factor")
-    return (*of_solver, *(name for name, is_on in chosen.items() if is_on))
+    return (*of_solver, *["own concepts"] * settings.own_concepts)

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Literal
 
 from cbm_jax.methods.base import Method, Trial
-from cbm_jax.methods.gated import Gated, GatedSettings, GateTask, Level, on_random_texts
+from cbm_jax.methods.gated import GatedSettings, GateTask, Level, on_random_texts
 from cbm_jax.methods.image_text import Texts
 from cbm_jax.methods.sparsity import fit_gated
+from cbm_jax.models.gated.model import GatedModel
 from cbm_jax.nn.discovery import HIGH, LOW
 
 _OF_GATES = ("prior", "kl_weight", "temperature", "straight_through", "gate_rate_factor")
@@ -27,7 +28,7 @@ class CdmSettings(GatedSettings):
         return (key.removeprefix("train.") in _OF_GATES and not self.gates) or super().ignores(key)
 
 
-def fit(trials: Sequence[Trial], vmap: bool | None = None) -> list[Gated]:
+def fit(trials: Sequence[Trial], vmap: bool | None = None) -> list[GatedModel]:
     return fit_gated([task(trial) for trial in trials], vmap)
 
 

@@ -7,9 +7,10 @@ import numpy as np
 from pydantic import PositiveFloat
 
 from cbm_jax.methods.base import Method, Trial
-from cbm_jax.methods.gated import Gated, GatedSettings, GateTask, Level, on_random_texts
+from cbm_jax.methods.gated import GatedSettings, GateTask, Level, on_random_texts
 from cbm_jax.methods.image_text import Texts, class_concepts
 from cbm_jax.methods.sparsity import fit_gated
+from cbm_jax.models.gated.model import GatedModel
 from cbm_jax.nn.discovery import HIGH, LOW
 from cbm_jax.nn.gates import Link
 
@@ -24,7 +25,7 @@ class CfCbmSettings(GatedSettings):
         return ("embeddings", "texts", "patches")
 
 
-def fit(trials: Sequence[Trial], vmap: bool | None = None) -> list[Gated]:
+def fit(trials: Sequence[Trial], vmap: bool | None = None) -> list[GatedModel]:
     return fit_gated([task(trial) for trial in trials], vmap)
 
 

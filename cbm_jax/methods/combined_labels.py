@@ -4,6 +4,8 @@ Each is good at something else. The list knows what a class usually has, and not
 image. The image–text model sees colours and textures. The detector finds parts, but scores "red
 wings" and "black wings" almost alike. So each model's score of a concept is *contrasted*: it
 counts only as far as it exceeds the scores of the concept's rivals, those of the same part.
+
+A list may be wrong, so each of its entries is checked against the photos first.
 """
 
 from dataclasses import dataclass
@@ -13,13 +15,16 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.special import expit
 
-from cbm_jax.data.boxes import Boxes
+from cbm_jax.data.places import Boxes
 
 # The log-odds of a concept before any model has seen the image.
 _LISTED, _UNLISTED, _CLASS_UNKNOWN = 1.0, -3.5, -2.0
 # How far one standard deviation of the models' evidence moves them.
 _EVIDENCE_BESIDE_LISTS, _EVIDENCE_ALONE = 1.25, 1.5
 _DETECTOR_WEIGHT = 1 / 3  # against the image–text model's 1
+# In the check of a list: the weight of the other classes' lists, and the ridge of that regression.
+_OTHER_LISTS_WEIGHT, _RIDGE = 2.0, 0.5
+_USUAL_EVIDENCE, _LEAST_PHOTOS = 0.7, 5  # of a rightly listed concept; of a class that is checked
 
 
 class BestBoxes(NamedTuple):
@@ -57,30 +62,66 @@ class Opinions(NamedTuple):
 
 
 def combine(train: Opinions, parts: np.ndarray, *others: Opinions) -> list[np.ndarray]:
-    """The probability of each concept in each image, for `train` and then for each of `others`.
+    """The probability of each concept in each image, for `train` and then for each of `others`."""
+    probabilities = []
+    for split, seen in zip((train, *others), evidence(train, parts, *others), strict=True):
+        log_odds = _CLASS_UNKNOWN + _EVIDENCE_ALONE * seen
+        if split.listed is not None:
+            log_odds = np.where(split.listed, _LISTED, _UNLISTED) + _EVIDENCE_BESIDE_LISTS * seen
+        probabilities.append(expit(log_odds).astype(np.float32))
+    return probabilities
+
+
+def evidence(train: Opinions, parts: np.ndarray, *others: Opinions) -> list[np.ndarray]:
+    """How strongly the models see each concept in each image, in deviations from their mean.
 
     Every mean and deviation is that of `train`. `parts` gives the number of each concept's part.
     """
     sizes = [len(next(a for a in split if a is not None)) for split in (train, *others)]
-    listed, similarity, detection = (
+    _, similarity, detection = (
         None if arrays[0] is None else np.concatenate(arrays)
         for arrays in zip(train, *others, strict=True)
     )
     scale = _Standardiser(sizes[0])
-    evidence = np.zeros((sum(sizes), len(parts)), np.float32)
+    total = np.zeros((sum(sizes), len(parts)), np.float32)
     if similarity is not None:
-        evidence += scale(_less_rivals(scale(similarity), parts))
+        total += scale(_less_rivals(scale(similarity), parts))
     if detection is not None:
         # A detector that was asked only about the class's concepts has not scored their rivals.
         detected = scale(detection)
-        evidence += _DETECTOR_WEIGHT * (
+        total += _DETECTOR_WEIGHT * (
             detected if np.isnan(detection).any() else scale(_less_rivals(detected, parts))
         )
-    if listed is None:
-        log_odds = _CLASS_UNKNOWN + _EVIDENCE_ALONE * scale(evidence)
-    else:
-        log_odds = np.where(listed, _LISTED, _UNLISTED) + _EVIDENCE_BESIDE_LISTS * scale(evidence)
-    return np.split(expit(log_odds).astype(np.float32), np.cumsum(sizes)[:-1])
+    return np.split(scale(total), np.cumsum(sizes)[:-1])
+
+
+def not_borne_out(
+    lists: np.ndarray, members: csr_array, seen: np.ndarray, looks: np.ndarray
+) -> np.ndarray:
+    """Classes × concepts: the entries of `lists` that the photos speak against.
+
+    Two things speak for an entry. One is that the models see the concept in the class's photos
+    more as in the other classes that list it than as in those that do not. The other is that the
+    classes which look like this one list it too. The entry is doubted if their sum is negative.
+
+    Args:
+        members: images × classes, 1 where the image has the class.
+        seen: images × concepts, from `evidence`.
+        looks: images × dimensions, a pretrained model's embeddings.
+    """
+    sizes = np.maximum(members.sum(axis=0), 1)[:, None]
+    mean, centres = (members.T @ each / sizes for each in (seen, _Standardiser(len(looks))(looks)))
+    listing = lists.sum(axis=0)
+    # One made-up class stands among the others that list a concept, as there may be none.
+    if_listed = ((mean * lists).sum(axis=0) - mean + _USUAL_EVIDENCE) / np.maximum(listing, 1)
+    if_not = (mean * ~lists).sum(axis=0) / np.maximum(len(lists) - listing, 1)
+    # A kernel ridge regression of the lists on the classes' looks, leaving each class out in turn.
+    gram = centres @ centres.T
+    gram = gram / (np.diag(gram).mean() or 1) + 1
+    inverse = np.linalg.inv(gram + _RIDGE * np.eye(len(gram)))
+    expected = (lists - inverse @ lists / np.diag(inverse)[:, None]).clip(min=0)
+    support = mean - (if_listed + if_not) / 2 + _OTHER_LISTS_WEIGHT * expected
+    return lists & (sizes >= _LEAST_PHOTOS) & (support < 0)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Training discovery blocks on the evidence lower bound: what CDM and CF-CBM share."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,14 +15,14 @@ from cbm_jax.data.data import ConceptData
 from cbm_jax.data.origin import Json
 from cbm_jax.data.table import Table
 from cbm_jax.methods.base import Draft, LoopSettings, Trial
-from cbm_jax.methods.image_text import UNIT_LENGTH, Texts, cross_entropy
-from cbm_jax.models.gated import GatedModel
-from cbm_jax.models.gated_parts import level_embeddings
-from cbm_jax.models.inference import Inference, Mode
+from cbm_jax.methods.image_text import UNIT_LENGTH, Texts
+from cbm_jax.models.gated.inference import Inference, Mode
+from cbm_jax.models.gated.model import GatedModel
 from cbm_jax.nn.concept_layer import ConceptLayer
-from cbm_jax.nn.discovery import HIGH, LOW, DiscoveryNetwork, Pool
+from cbm_jax.nn.discovery import LOW, DiscoveryNetwork, Pool
 from cbm_jax.nn.gates import logistic_noise, relaxed
 from cbm_jax.nn.losses import KL_BUDGET, bernoulli_kl
+from cbm_jax.tasks import ONE_CLASS
 from cbm_jax.training import Examples, Job, Trained, Tuning, epochs_for
 
 
@@ -97,16 +97,7 @@ class NegativeElbo:
                 divergence = bernoulli_kl(gates, constants.prior_logit).sum(axis=(1, 2))
                 loss += constants.kl_weights[level] * (weights * divergence).sum()
         decisions = network.decide(readings, indicators).values()
-        return loss + sum(cross_entropy(decision.logits, y, weights) for decision in decisions)
-
-
-class Gated(NamedTuple):
-    """A draft that is finished already, as a gated model has no heads to fit."""
-
-    model: GatedModel
-
-    def finish(self, trial: Trial) -> GatedModel:
-        return self.model
+        return loss + sum(weights @ ONE_CLASS.loss(decision.logits, y) for decision in decisions)
 
 
 @dataclass(frozen=True)
@@ -164,14 +155,13 @@ class GateTask:
         return GatedModel(
             trained.model,
             Inference(settings.inference, settings.draws, self.trial.seed, settings.gate_threshold),
-            {name: self.levels[name].texts.names for name in (HIGH, LOW) if name in self.levels},
-            data.classes,
+            self.trial.names([name for each in self.levels.values() for name in each.texts.names]),
             patches,
             self.trial.provenance(origin, training),
         )
 
     def _examples(self, data: ConceptData) -> Examples:
-        return Examples((level_embeddings(data, self.levels), data.source_classes), data.rows)
+        return Examples((level_embeddings(data, self.levels), data.source_labels), data.rows)
 
     def _tuning(self, path: str) -> Tuning:
         _, level, part, *_ = path.split(".")
@@ -179,6 +169,14 @@ class GateTask:
         if part == "gate":
             return Tuning(rate * settings.gate_rate_factor)
         return Tuning(rate, settings.weight_decay)
+
+
+def level_embeddings(data: ConceptData, levels: Iterable[str]) -> dict[str, np.ndarray]:
+    """For each level, the data's whole array as rows × patches × width. An image is one patch."""
+    return {
+        level: data.source("patches") if level == LOW else data.source("embeddings")[:, None]
+        for level in levels
+    }
 
 
 def on_random_texts(

@@ -1,17 +1,14 @@
 """What the methods on an image–text model share: its embeddings, and the loss of a classifier."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import optax
 from jax.tree_util import Partial
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import ArrayLike, Float, Int
 
-from cbm_jax.data.concept_labels import MISSING
 from cbm_jax.data.data import ConceptData
 from cbm_jax.errors import MissingDataError, argument
 from cbm_jax.nn.concept_layer import unit_length
-from cbm_jax.nn.losses import weighted_bce
 from cbm_jax.training import Examples
 
 UNIT_LENGTH = Partial(unit_length)
@@ -69,10 +66,3 @@ class Labelled(NamedTuple):
 def labelled_embeddings(data: ConceptData) -> Examples:
     """The embeddings and classes, as the examples of a training job."""
     return Examples(Labelled(data.source("embeddings"), data.source_labels), data.rows)
-
-
-def cross_entropy(logits: Array, y: Any, weights: Array) -> Array:
-    """Of a softmax, or if `y` is images × labels, the mean over the labels of a sigmoid's."""
-    if y.ndim == logits.ndim:
-        return (weights * weighted_bce(logits, y == 1, missing=y == MISSING).mean(axis=-1)).sum()
-    return (weights * optax.softmax_cross_entropy_with_integer_labels(logits, y)).sum()

@@ -1,20 +1,21 @@
 """The concept labels that a layer learns from, chosen by `train.labels`."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
 
+from cbm_jax import progress
 from cbm_jax.data.concept_labels import MISSING, Annotations, ConceptLabels, MatchedLabels
 from cbm_jax.data.data import ConceptData
 from cbm_jax.data.groups import ConceptGroup
 from cbm_jax.data.limits import require_memory
 from cbm_jax.data.names import concept_key
-from cbm_jax.data.parts import concept_parts
+from cbm_jax.data.places import concept_parts
 from cbm_jax.errors import CbmError, MissingDataError, argument, some
 from cbm_jax.methods.base import Trial
-from cbm_jax.methods.combined_labels import BestBoxes, Opinions, combine
+from cbm_jax.methods.combined_labels import BestBoxes, Opinions, combine, evidence, not_borne_out
 
 LabelSource = Literal["combined", "class-blind", "detector", "lists", "truth"]
 
@@ -42,6 +43,7 @@ class SoftLabels(NamedTuple):
     names: list[str]
     values: np.ndarray  # examples × concepts
     groups: Sequence[ConceptGroup] = ()
+    doubted: Sequence[tuple[Any, str]] = ()  # the entries of the classes' lists that were left out
 
     def by_row(self, data: ConceptData) -> np.ndarray:
         """The values at the rows that the examples of `data` have in its arrays."""
@@ -64,6 +66,7 @@ def soft_labels(trial: Trial, source: LabelSource) -> tuple[SoftLabels, SoftLabe
     size = _BYTES_A_LABEL * (len(trial.train) + len(trial.val)) * len(names)
     require_memory(size, "Labelling the concepts", "Use fewer concepts or images.")
     splits, groups = (trial.train, trial.val), list[ConceptGroup]()
+    doubted: list[tuple[Any, str]] = []
     if source in ("truth", "detector"):
         groups += _annotations(trial.train, source).labels(trial.settings.threshold).groups
         values = [_given(data, source, names, trial.settings.threshold) for data in splits]
@@ -75,8 +78,34 @@ def soft_labels(trial: Trial, source: LabelSource) -> tuple[SoftLabels, SoftLabe
         train, val = (_opinions(data, trial.train, source, names) for data in splits)
         if [opinion is None for opinion in train] != [opinion is None for opinion in val]:
             raise MissingDataError("val must have the same embeddings and concept labels as train.")
-        values = combine(train, concept_parts(names, trial.train.concept_parts).of_concept, val)
-    return SoftLabels(names, values[0], groups), SoftLabels(names, values[1], groups)
+        parts = concept_parts(names, trial.train.concept_parts).of_concept
+        if train.listed is not None:
+            lists, doubted = _checked_lists(trial.train, names, *evidence(train, parts))
+            train = train._replace(listed=_listed(lists, trial.train))
+            val = val._replace(listed=_listed(lists, trial.val))
+        values = combine(train, parts, val)
+    return SoftLabels(names, values[0], groups, doubted), SoftLabels(names, values[1], groups)
+
+
+def _checked_lists(
+    train: ConceptData, names: list[str], seen: np.ndarray
+) -> tuple[np.ndarray, list[tuple[Any, str]]]:
+    """The classes' lists without the entries that the photos do not bear out, and those entries."""
+    lists = class_lists(train, names)
+    assert lists is not None
+    field = "embeddings" if "embeddings" in train.sources else next(iter(train.sources))
+    looks = np.vstack([rows for _, rows in train.vectors(field)])
+    is_doubted = not_borne_out(lists, train.class_members(), seen, looks)
+    doubted = [(train.classes[label], names[at]) for label, at in np.argwhere(is_doubted)]
+    if doubted:
+        progress.say(doubts_text(doubted))
+    return lists & ~is_doubted, doubted
+
+
+def doubts_text(doubted: Sequence[Sequence[Any]], most: int = 4) -> str:
+    named = "; ".join(f"“{concept}” for {label}" for label, concept in doubted[:most])
+    more = f"; and {len(doubted) - most:,} more, which run.json lists" * (len(doubted) > most)
+    return f"These entries of the lists are not believed, as the photos lack them: {named}{more}."
 
 
 def shuffled_within_classes(trial: Trial, labels: Sequence[SoftLabels]) -> list[SoftLabels]:

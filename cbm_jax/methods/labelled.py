@@ -1,9 +1,11 @@
 """Training a concept layer on concept labels, whether a detector or people gave them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
@@ -26,12 +28,14 @@ from cbm_jax.data.table import Table
 from cbm_jax.errors import CbmError, some, warn
 from cbm_jax.methods.base import LoopSettings, Trial
 from cbm_jax.methods.bottleneck import Bottleneck
-from cbm_jax.methods.image_text import cross_entropy
 from cbm_jax.methods.label_sources import SoftLabels
-from cbm_jax.metrics.ranking import ranking_columns
-from cbm_jax.models.explanation import Linear
-from cbm_jax.nn import Affine, ConceptLayer, concept_cross_entropy
+from cbm_jax.metrics.concepts import ranking_columns
+from cbm_jax.models.model import Linear
+from cbm_jax.nn import Affine, concept_cross_entropy
 from cbm_jax.nn.concept_layer import initial_layer
+from cbm_jax.nn.groups import with_groups
+from cbm_jax.nn.own_layer import OwnLayer
+from cbm_jax.tasks import Task
 from cbm_jax.training import Concatenated, Examples, Job, Rows, Trained, epochs_for, train
 
 RARE = 2
@@ -44,6 +48,8 @@ class LayerSettings(LoopSettings):
 
     `scheme` is one of the three ways to train a CBM in Koh et al. (2020).
     """
+
+    takes: ClassVar[tuple[str, ...]] = ("optimizer", "layer", "loss")
 
     scheme: Literal["sequential", "independent", "joint"] = "sequential"
     task_weight: PositiveFloat = _TASK_WEIGHT
@@ -79,34 +85,55 @@ class Batch(NamedTuple):
 class _JointNetwork(nnx.Module):
     """A concept layer, with a dense classifier on its logits."""
 
-    def __init__(self, layer: ConceptLayer, classes: int) -> None:
+    def __init__(self, layer: Any, classes: int, task: Task) -> None:
         self.layer, self.classifier = layer, Affine(layer.n_concepts, classes, rngs=None)
+        self.task = task
 
 
-def concept_loss(
-    layer: ConceptLayer, batch: Batch, weights: Array, positive_weight: Array, _: Array | None
-) -> Array:
-    return _mean_loss(layer, layer(batch.features), batch, weights, positive_weight)
+class LossConstants(NamedTuple):
+    positive_weight: ArrayLike  # for each concept
+    task_weight: ArrayLike
+    seed: ArrayLike  # for the dropout of a user's layer
 
 
-def _joint_loss(
-    network: _JointNetwork, batch: Batch, weights: Array, constants: Any, _: Array | None
-) -> Array:
-    """The concepts' loss, plus the classifier's cross-entropy times the task's weight."""
-    (positive_weight, task_weight), logits = constants, network.layer(batch.features)
-    task_loss = cross_entropy(network.classifier(logits), batch.y, weights)
-    concept_loss = _mean_loss(network.layer, logits, batch, weights, positive_weight)
-    return concept_loss + task_weight * task_loss
+@dataclass(frozen=True)
+class ConceptLoss:
+    """The mean loss of the concepts; in joint training, plus the weighted loss of the class.
 
+    Attributes:
+        elementwise: a user's loss of logits and labels, in place of the cross-entropy.
+    """
 
-def _mean_loss(
-    layer: ConceptLayer, logits: Array, batch: Batch, weights: Array, positive_weight: Array
-) -> Array:
-    """Cross-entropy, averaged over the concepts. A missing label adds nothing."""
-    losses = concept_cross_entropy(
-        logits, batch.present, layer.groups, positive_weight, batch.missing
-    )
-    return (weights * losses).sum() / layer.n_concepts
+    elementwise: Callable[[Array, Array], Array] | None = None
+
+    def __call__(
+        self, model: Any, batch: Batch, weights: Array, constants: LossConstants, step: Array | None
+    ) -> Array:
+        layer = model if batch.y is None else model.layer
+        if isinstance(layer, OwnLayer) and step is not None:
+            logits = layer(batch.features, jax.random.fold_in(jax.random.key(constants.seed), step))
+        else:
+            logits = layer(batch.features)
+        losses = self._of_concepts(logits, batch, layer.groups, constants) / layer.n_concepts
+        if batch.y is not None:
+            losses += constants.task_weight * model.task.loss(model.classifier(logits), batch.y)
+        return (weights * losses).sum()
+
+    def _of_concepts(
+        self, logits: Array, batch: Batch, groups: GroupPositions, constants: LossConstants
+    ) -> Array:
+        """Each example's sum over the concepts. A missing label adds nothing."""
+        weight = constants.positive_weight
+        if self.elementwise is None:
+            return concept_cross_entropy(logits, batch.present, groups, weight, batch.missing)
+        labels = jnp.asarray(batch.present, jnp.float32)
+        if jnp.shape(losses := self.elementwise(logits, labels)) != logits.shape:
+            raise CbmError(
+                f"loss must give a number for each image and concept, {logits.shape}, but gives "
+                f"the shape {jnp.shape(losses)}."
+            )
+        losses *= labels * weight + 1 - labels
+        return jnp.where(False if batch.missing is None else batch.missing, 0, losses).sum(axis=-1)
 
 
 def fit_layers(tasks: Sequence["LayerTask"], vmap: bool | None) -> list[Bottleneck]:
@@ -134,6 +161,7 @@ class LayerTask:
     crop_probability: float = 0.0
     detector: Json | None = None
     soft: tuple[np.ndarray, np.ndarray] | None = None  # learnt in place of the two sets of labels
+    doubted: Sequence[tuple[Any, str]] = ()  # as in `SoftLabels`
 
     @classmethod
     def of_soft_labels(
@@ -143,7 +171,7 @@ class LayerTask:
         (train, val), soft = labels, (labels[0].by_row(trial.train), labels[1].by_row(trial.val))
         trial.val.table().require_finite()
         rounded = train.rounded(trial.train), val.rounded(trial.val)
-        return cls(trial, *rounded, dropped=[], detector=detector, soft=soft)
+        return cls(trial, *rounded, dropped=[], detector=detector, soft=soft, doubted=train.doubted)
 
     @classmethod
     def of(
@@ -179,7 +207,9 @@ class LayerTask:
         # One scale keeps the backbone's geometry. Centring is left out on purpose: along the mean,
         # the weights move a concept's threshold far faster than the bias could.
         scale = np.full(features.width, unit_scale(features) if settings.rescale else 1)
-        layer = initial_layer(scale, start, settings.hidden_layers, trial.seed, groups)
+        layer: Any = initial_layer(scale, start, settings.hidden_layers, trial.seed, groups)
+        if "layer" in trial.given:
+            layer = self._own_layer(groups)
         train = self._arrays(trial.train, self.labels, self.crops)
         validation = self._arrays(trial.val, self.val_labels)
         if self.soft:
@@ -189,8 +219,10 @@ class LayerTask:
         steps, most_epochs = (10_000, 300) if groups else (3000, 200)
         job = Job(
             model=layer,
-            loss=concept_loss,
-            constants=weight.astype(np.float32),
+            loss=ConceptLoss(trial.given.get("loss")),
+            constants=LossConstants(
+                weight.astype(np.float32), np.float32(settings.task_weight), np.uint32(trial.seed)
+            ),
             train=Examples(train, rows),
             order=self._rows_of_epoch,
             validation=Examples(validation, trial.val.rows),
@@ -203,9 +235,7 @@ class LayerTask:
         )
         if settings.scheme != "joint":
             return job
-        network = _JointNetwork(layer, len(trial.train.classes))
-        constants = (job.constants, np.float32(settings.task_weight))
-        return replace(job, model=network, loss=_joint_loss, constants=constants)
+        return replace(job, model=_JointNetwork(layer, len(trial.train.classes), trial.train.task))
 
     def bottleneck(self, trained: Trained) -> Bottleneck:
         trial, layer, dense = self.trial, trained.model, None
@@ -217,6 +247,7 @@ class LayerTask:
             "crop_probability": self.crop_probability,
             **({"labels": trial.settings.labels} if self.soft else {}),
             "dropped_concepts": self.dropped,
+            **({"doubted_entries": [*map(list, self.doubted)]} if self.doubted else {}),
             **trained.record(),
             "by_concept": {
                 "train_positives": self.labels.present[trial.train.rows].sum(axis=0).tolist(),
@@ -256,9 +287,20 @@ class LayerTask:
             shuffled(self.val_labels, trial.val),
         )
         if crops := self.crops:
-            y = trial.train.source_classes[crops.row]
+            y = trial.train.source_labels[crops.row]
             crops = crops._replace(present=crops.present[donors(len(y), np.arange(len(y)), y)])
         return replace(self, labels=labels, val_labels=val_labels, crops=crops)
+
+    def _own_layer(self, groups: GroupPositions) -> OwnLayer:
+        """The user's module. It has an output for the dropped concepts too, which is not used."""
+        settings, names = self.trial.settings, self.trial.train.annotations.names  # type: ignore[union-attr]
+        if settings.hidden_layers or not settings.rescale:
+            raise CbmError(
+                "hidden_layers and rescale are of our layer. With yours, leave them out."
+            )
+        shape = self.trial.train.source("features").shape[1:]
+        layer = OwnLayer.of(self.trial.given["layer"], shape, len(names))
+        return with_groups(layer.select(np.flatnonzero(~np.isin(names, self.dropped))), groups)
 
     def _weights_and_start(self, groups: GroupPositions) -> tuple[np.ndarray, np.ndarray]:
         """Each concept's weight where it is present, and the constant logits that fit best."""

@@ -21,11 +21,11 @@ from cbm_jax.methods.image_text import (
     Labelled,
     Texts,
     class_concepts,
-    cross_entropy,
     labelled_embeddings,
 )
-from cbm_jax.models.explanation import Linear
+from cbm_jax.models.model import Linear
 from cbm_jax.nn.concept_layer import ConceptLayer
+from cbm_jax.tasks import Task
 from cbm_jax.training import Job, Trained, epochs_for, train
 
 _LOGIT_SPREAD = 30.0  # of a concept score between classes; a mean of many keeps a small part
@@ -33,7 +33,7 @@ _LOGIT_SPREAD = 30.0  # of a concept score between classes; a mean of many keeps
 
 class LaboSettings(LoopSettings):
     per_class: PositiveInt = 50
-    fraction: float = Field(default=0.5, gt=0, le=1)
+    fraction: float = Field(default=1.0, gt=0, le=1)
     discriminability: NonNegativeFloat | None = None
     coverage: NonNegativeFloat = 1.0
     logit_scale: PositiveFloat | None = None
@@ -79,10 +79,9 @@ def select(merit: np.ndarray, similarity: np.ndarray, count: int) -> list[int]:
 class _Associations(nnx.Module):
     """Each class's logit is a mean of concept scores, weighted by a softmax."""
 
-    def __init__(self, listed: np.ndarray, multilabel: bool) -> None:
-        self.strength = nnx.Param(listed.astype(np.float32))
-        # A softmax ignores the level that all scores share. A sigmoid needs a bias in its place.
-        self.bias = nnx.Param(np.zeros(len(listed), np.float32)) if multilabel else None
+    def __init__(self, listed: np.ndarray, task: Task) -> None:
+        self.strength, self.task = nnx.Param(listed.astype(np.float32)), task
+        self.bias = nnx.Param(np.zeros(len(listed), np.float32)) if task.needs_a_bias else None
 
 
 def _loss(
@@ -93,7 +92,7 @@ def _loss(
     logits = jnp.asarray(batch.embeddings) @ prototypes.T
     if model.bias is not None:
         logits += model.bias.get_value() - prototypes @ centre
-    return cross_entropy(logits, batch.y, weights)
+    return weights @ model.task.loss(logits, batch.y)
 
 
 @dataclass(frozen=True)
@@ -128,15 +127,15 @@ class _Task:
 
     @cached_property
     def _centre(self) -> np.ndarray | None:
-        """With several labels, the mean embedding, at which each logit is its bias."""
+        """If the logits have a bias, the mean embedding, at which each logit is its bias."""
         train = self.trial.train
-        return train.table("embeddings").moments.mean if train.multilabel else None
+        return train.table("embeddings").moments.mean if train.task.needs_a_bias else None
 
     def job(self) -> Job:
         trial, settings = self.trial, self.trial.settings
         default_epochs = epochs_for(3000, len(trial.train), settings.batch_size, 10, 500)
         return Job(
-            model=_Associations(self.listed, trial.train.multilabel),
+            model=_Associations(self.listed, trial.train.task),
             loss=_loss,
             constants=((self.logit_scale * self.texts.vectors).astype(np.float32), self._centre),
             train=labelled_embeddings(trial.train),

@@ -13,17 +13,17 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from cbm_jax.errors import CbmError, NecWarning, argument, some, warn
 from cbm_jax.methods.base import LoopSettings, Method, Trial
 from cbm_jax.methods.bottleneck import Bottleneck
+from cbm_jax.methods.heads import are_default
 from cbm_jax.methods.image_text import (
     UNIT_LENGTH,
     Labelled,
     Texts,
-    cross_entropy,
     labelled_embeddings,
 )
 from cbm_jax.methods.probe import best_probe
-from cbm_jax.methods.targets import are_default
 from cbm_jax.nn.concept_layer import ConceptLayer, unit_length
 from cbm_jax.solver.head import Head
+from cbm_jax.tasks import Task
 from cbm_jax.training import Job, Tuning, epochs_for, train
 
 
@@ -42,10 +42,7 @@ class Lm4cvSettings(LoopSettings):
         return "Its heads are the dictionaries that it learnt"
 
     def ignores(self, key: str) -> bool:
-        is_of_the_solver = key.startswith("head.") and key not in (
-            "head.nec",
-            "head.positive_evidence",
-        )
+        is_of_the_solver = key.startswith("head.") and key not in ("head.nec",)
         return is_of_the_solver or super().ignores(key)
 
 
@@ -75,8 +72,8 @@ def nearest_unused(atoms: np.ndarray, pool: np.ndarray) -> list[int]:
 
 
 class _Dictionary(nnx.Module):
-    def __init__(self, atoms: np.ndarray, classes: int) -> None:
-        self.atoms = nnx.Param(atoms.astype(np.float32))
+    def __init__(self, atoms: np.ndarray, classes: int, task: Task) -> None:
+        self.atoms, self.task = nnx.Param(atoms.astype(np.float32)), task
         self.weight = nnx.Param(np.zeros((classes, len(atoms)), np.float32))
         self.bias = nnx.Param(np.zeros(classes, np.float32))
 
@@ -105,7 +102,7 @@ def _loss(
         ((offsets @ constants.pool_precision) * offsets).sum(1), weights=constants.used
     )
     penalty = constants.mahalanobis * abs(distance - 1)
-    return cross_entropy(logits, batch.y, weights) + penalty * weights.sum()
+    return weights @ model.task.loss(logits, batch.y) + penalty * weights.sum()
 
 
 def _fit(trial: Trial, vmap: bool | None) -> Bottleneck:
@@ -154,7 +151,7 @@ def _jobs(trial: Trial, pool: np.ndarray, sizes: list[int]) -> list[Job]:
     default_epochs = epochs_for(2000, len(trial.train), settings.batch_size, 10, 200)
     return [
         Job(
-            model=_Dictionary(atoms, len(trial.train.classes)),
+            model=_Dictionary(atoms, len(trial.train.classes), trial.train.task),
             loss=_loss,
             constants=_Constants(*map(np.float32, (*shared, np.arange(len(atoms)) < size))),
             train=labelled_embeddings(trial.train),

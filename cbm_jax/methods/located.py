@@ -6,15 +6,17 @@ which reads a grid of tokens, and in its labels, which combine several sources.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from scipy.special import logit
 
 from cbm_jax.data.data import ConceptData
-from cbm_jax.data.groups import exclusive_groups, group_positions, groups_among
-from cbm_jax.data.parts import concept_parts
-from cbm_jax.data.table import Table
+from cbm_jax.data.groups import GroupPositions, exclusive_groups, group_positions, groups_among
+from cbm_jax.data.places import concept_parts
 from cbm_jax.errors import MissingDataError, argument
 from cbm_jax.methods.base import LoopSettings, Method, Trial
 from cbm_jax.methods.bottleneck import Bottleneck
@@ -30,20 +32,16 @@ from cbm_jax.methods.label_sources import (
     soft_labels,
 )
 from cbm_jax.methods.labelled import seen_concepts
-from cbm_jax.methods.located_training import (
-    LocatedBatch,
-    LossWeights,
-    box_weights,
-    initial_layer,
-    located_loss,
-    tuning,
-)
-from cbm_jax.metrics.ranking import ranking_columns
-from cbm_jax.models.located import LocatedModel, token_logits
-from cbm_jax.models.sparse import ConceptModel
-from cbm_jax.training import Examples, Job, Rows, Trained, epochs_for, train
+from cbm_jax.metrics.concepts import ranking_columns
+from cbm_jax.models.located import LocatedModel
+from cbm_jax.models.sparse.model import ConceptModel, layer_outputs
+from cbm_jax.nn.located import LocatedConceptLayer, box_cross_entropy
+from cbm_jax.nn.losses import concept_cross_entropy
+from cbm_jax.training import Examples, Job, Rows, Trained, Tuning, epochs_for, train
 
 BoxSource = Literal["detector", "places", "none"]
+_SAMPLED_TOKENS = 50_000  # for their mean and deviation
+_MAP_RATE = 6.0  # maps must become sharp early, as the concepts are learnt under them
 
 
 class LocatedSettings(LoopSettings):
@@ -84,10 +82,6 @@ class LocatedSettings(LoopSettings):
 @dataclass(frozen=True, eq=False)
 class LocatedBottleneck(Bottleneck):
     family: ClassVar[type[ConceptModel]] = LocatedModel
-    centres_at_even_odds: ClassVar[bool] = True
-
-    def logits(self, data: ConceptData) -> Table:
-        return token_logits(self.layer, data.source("tokens"), data.rows)
 
 
 @dataclass(frozen=True)
@@ -118,7 +112,9 @@ class LocatedTask:
         names = [name for name, seen in zip(all_names, is_seen, strict=True) if seen]
         dropped = [name for name, seen in zip(all_names, is_seen, strict=True) if not seen]
         groups = groups_among(labels[0].groups, names)
-        kept = tuple(SoftLabels(names, split.values[:, is_seen], groups) for split in labels)
+        kept = tuple(
+            SoftLabels(names, split.values[:, is_seen], groups, split.doubted) for split in labels
+        )
         return cls(trial, source, kept, dropped, *_boxes(trial, source, names))
 
     def job(self) -> Job:
@@ -145,7 +141,7 @@ class LocatedTask:
     def bottleneck(self, trained: Trained) -> LocatedBottleneck:
         trial, layer = self.trial, trained.model
         labels, val_labels = map(SoftLabels.rounded, self.labels, (trial.train, trial.val))
-        val_logits = token_logits(layer, trial.val.source("tokens"), trial.val.rows)
+        val_logits = layer_outputs(layer, trial.val, "tokens")
         annotations = trial.train.annotations
         uses_detector = self.source not in ("truth", "lists") or self.box_source == "detector"
         threshold = annotations.threshold if annotations and self.source != "truth" else 0.5
@@ -156,6 +152,7 @@ class LocatedTask:
             if trial.settings.threshold is None
             else trial.settings.threshold,
             "dropped_concepts": self.dropped,
+            "doubted_entries": [*map(list, self.labels[0].doubted)],
             **trained.record(),
             "by_concept": {
                 "train_positives": labels.present[trial.train.rows].sum(axis=0).tolist(),
@@ -163,7 +160,9 @@ class LocatedTask:
             },
         }
         detector = annotations.detector if annotations and uses_detector else None
-        return LocatedBottleneck(layer, labels.names, training, "tokens", labels, detector)
+        return LocatedBottleneck(
+            layer, labels.names, training, "tokens", labels, detector, rectified=True
+        )
 
     def _examples(self, data: ConceptData, labels: SoftLabels, boxes: BestBoxes | None) -> Examples:
         batch = LocatedBatch(Rows(data.source("tokens"), data.rows), labels.values)
@@ -232,3 +231,79 @@ METHOD = Method(
     multilabel=True,
     controls={"control": _on_shuffled_labels, "class_lists": _on_class_lists},
 )
+
+
+class LocatedBatch(NamedTuple):
+    tokens: Any  # images × rows × columns × features
+    labels: Any  # images × concepts, from 0 to 1, or NaN
+    box_weights: Any = None  # images × concepts
+    boxes: Any = None  # images × concepts × 4
+
+
+class LossWeights(NamedTuple):
+    boxes: np.float32
+    ridge: np.float32  # on the concepts' weights
+
+
+def located_loss(
+    layer: LocatedConceptLayer,
+    batch: LocatedBatch,
+    weights: Array,
+    factors: LossWeights,
+    step: Array | None,
+) -> Array:
+    """Each concept's cross-entropy, plus its map's cross-entropy against its best box."""
+    logits, log_maps = layer.attend(batch.tokens)
+    losses = concept_cross_entropy(logits, jnp.asarray(batch.labels, jnp.float32), layer.groups)
+    if batch.boxes is not None:
+        own_maps = jnp.take(log_maps, layer.parts.get_value(), axis=-3)
+        of_boxes = batch.box_weights * box_cross_entropy(own_maps, batch.boxes)
+        losses += factors.boxes * of_boxes.sum(axis=-1)
+    loss = (weights * losses).sum()
+    if step is None:  # validation
+        return loss
+    squares = sum(jnp.square(w.get_value()).sum() for w in (layer.local.weight, layer.whole))
+    return loss + factors.ridge / 2 * squares
+
+
+def tuning(parameter: str) -> Tuning:
+    return Tuning(rate=_MAP_RATE if parameter.startswith("queries") else 1.0)
+
+
+def box_weights(boxes: BestBoxes, labels: np.ndarray, typical_score: float) -> np.ndarray:
+    """Each box's weight in the loss.
+
+    A box counts by its score, and by how likely its concept is to be there at all.
+
+    Small boxes count for more, as they say more of where to look.
+    """
+    area = np.prod(boxes.corners[..., 2:] - boxes.corners[..., :2], axis=-1, dtype=np.float32)
+    return boxes.scores / typical_score * np.nan_to_num(labels, nan=0.5) / np.sqrt(area + 0.01)
+
+
+def initial_layer(
+    tokens: Any,
+    rows: np.ndarray,
+    labels: np.ndarray,
+    parts: np.ndarray,
+    context: float,
+    groups: GroupPositions = (),
+) -> LocatedConceptLayer:
+    """A layer with uniform maps, which predicts each concept's frequency for every image."""
+    images = max(2, _SAMPLED_TOKENS // (tokens.shape[1] * tokens.shape[2]))
+    sampled = np.unique(rows[np.linspace(0, len(rows) - 1, images).astype(int)])
+    sample = np.asarray(tokens[sampled], np.float32).reshape(-1, tokens.shape[-1])
+    centre, deviation = sample.mean(axis=0, dtype=float), sample.std(axis=0, dtype=float)
+    scale = np.divide(1, deviation, out=np.zeros_like(deviation), where=deviation > 0)
+    known = ~np.isnan(labels)
+    frequency = (np.nansum(labels, axis=0) + 0.5) / (known.sum(axis=0) + 1)
+
+    layer = LocatedConceptLayer(
+        len(centre), len(parts), parts, context=context, groups=groups, rngs=None
+    )
+    layer.centre.set_value(centre.astype(np.float32))
+    layer.scale.set_value(scale.astype(np.float32))
+    is_grouped = np.isin(np.arange(len(parts)), [at for group in groups for at in group])
+    bias = np.where(is_grouped, np.log(frequency), logit(frequency))
+    layer.local.bias.set_value(bias.astype(np.float32))
+    return layer

@@ -1,6 +1,7 @@
 """Linear probes on the backbone's features: the accuracy without a bottleneck."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,9 +11,7 @@ from cbm_jax.data.table import Table
 from cbm_jax.errors import ConvergenceWarning, warn
 from cbm_jax.methods.base import Method, Trial
 from cbm_jax.methods.bottleneck import Bottleneck
-from cbm_jax.metrics.anec import accuracies
-from cbm_jax.metrics.multilabel import LabelScores
-from cbm_jax.models.explanation import Linear
+from cbm_jax.models.model import Linear
 from cbm_jax.nn import ConceptLayer
 from cbm_jax.solver.head import Head
 from cbm_jax.solver.path import ridge_path
@@ -52,9 +51,11 @@ def best_probe(trial: Trial, train: Table, val: Table) -> Head:
     standardize, y = train.moments.standardizer(), trial.train.encoded_labels
     best_score, worse = -1.0, 0
     with progress.track("Fitting a dense head", len(_LAMBDAS)) as advance:
-        for head in ridge_path(train.then(standardize), y, _LAMBDAS, multilabel=y.ndim == 2):
+        for head in ridge_path(
+            train.then(standardize), y, _LAMBDAS, multilabel=trial.train.task.multilabel
+        ):
             advance(1)
-            score = _score(head, val.then(standardize), trial.val)
+            score = measures(head, val.then(standardize), trial.val)[trial.train.task.score]
             worse = worse + 1 if score < best_score else 0
             if score > best_score:
                 best, best_score = head, score
@@ -65,10 +66,10 @@ def best_probe(trial: Trial, train: Table, val: Table) -> Head:
     return best
 
 
-def _score(head: Head, table: Table, data: ConceptData) -> float:
-    if (targets := data.targets) is None:
-        return accuracies({0: head}, table, data.class_indices)[0]
-    return LabelScores.of(np.asarray(head.logits(table)), targets, 0).means()["auroc"]
+def measures(head: Head, table: Table, data: ConceptData, thresholds: Any = 0) -> dict[str, float]:
+    """The task's main measures of a head, on a table with a row for each example of `data`."""
+    margins = np.asarray(head.logits(table)) - thresholds
+    return data.task.main_measures(data.task.summarise(margins), data.encoded_labels)
 
 
 METHOD = Method(fit=fit, has_concepts=False, multilabel=True)

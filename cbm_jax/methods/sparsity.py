@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cbm_jax.errors import CbmError, argument, warn
-from cbm_jax.methods.gated import Gated, GateTask
+from cbm_jax.methods.gated import GateTask
+from cbm_jax.models.gated.model import GatedModel
 from cbm_jax.training import train
 
 _TOLERANCE = 0.1  # of the wanted share
@@ -23,17 +24,17 @@ class _Attempt(NamedTuple):
     accuracy: float
 
 
-def fit_gated(tasks: Sequence[GateTask], vmap: bool | None) -> list[Gated]:
+def fit_gated(tasks: Sequence[GateTask], vmap: bool | None) -> list[GatedModel]:
     """Train each task once; or several times, if its settings ask for an `active_share`."""
     plain = [task for task in tasks if task.trial.settings.active_share is None]
     trained = iter(train([t.job() for t in plain], "Training the gates", vmap) if plain else [])
     return [
-        _search(task) if task.trial.settings.active_share else Gated(task.model(next(trained)))
+        _search(task) if task.trial.settings.active_share else task.model(next(trained))
         for task in tasks
     ]
 
 
-def _search(task: GateTask) -> Gated:
+def _search(task: GateTask) -> GatedModel:
     """Bracket the finest level's share on validation, then interpolate its logarithm."""
     wanted, level = task.trial.settings.active_share, list(task.levels)[-1]
     if level not in task.kl_weights:
@@ -58,7 +59,7 @@ def _search(task: GateTask) -> Gated:
         )
     best = models[np.argmin(errors)]
     search = {"level": level, "wanted": wanted, "tried": [attempt._asdict() for attempt in tried]}
-    return Gated(best.with_provenance(training=best.provenance.training | {"search": search}))
+    return best.with_provenance(training=best.provenance.training | {"search": search})
 
 
 def _next_weight(tried: list[_Attempt], wanted: float) -> float:

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from cbm_jax import devices
-from cbm_jax.data.checks import column_names
-from cbm_jax.data.labels import as_labels
+from cbm_jax.data.checks import as_labels, column_names
 from cbm_jax.data.table import Table
 from cbm_jax.errors import CbmError, some, warn
-from cbm_jax.metrics.ranking import rank
+from cbm_jax.metrics.concepts import rank
 from cbm_jax.solver.head import Head
 from cbm_jax.solver.inputs import in_order, label_matrix, nec_targets
 from cbm_jax.solver.nec import NEC_TARGETS, heads_at_nec
@@ -116,6 +115,8 @@ def anec_record(
     return {
         "accuracy": None if nec is None else accuracy[nec],
         "nec": nec,
+        "classifier": str(nec),
+        "by_classifier": {str(target): {"accuracy": value} for target, value in accuracy.items()},
         "anec": {str(target): value for target, value in accuracy.items()},
         "anec_avg": average(accuracy, targets),
         "unreached": [target for target in targets if target not in accuracy],

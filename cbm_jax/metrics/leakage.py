@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 import scipy  # loads its slow `stats` on first use
 
+from cbm_jax.data.concept_labels import MISSING
+
 Verdict = Literal["concept", "class detector", "no signal", "undecided"]
 
 _Z = 1.96
@@ -12,6 +14,7 @@ _REAL_AUC = 0.6  # the least that counts as seeing the concept
 _CHANCE_AUC = 0.65  # an interval within this of one half is near enough to chance
 _SOME_CLASS, _MOSTLY_CLASS = 0.1, 0.5
 _RESAMPLES = 4000
+_BINS, _SHUFFLES = 5, 4
 
 
 class WithinClass(NamedTuple):
@@ -66,3 +69,37 @@ def bootstrap_intervals(values: np.ndarray, seed: int) -> np.ndarray:
     kinds, counts = np.unique(values, axis=0, return_counts=True)
     draws = np.random.default_rng(seed).multinomial(len(values), counts / len(values), _RESAMPLES)
     return np.percentile(draws @ kinds / len(values), (2.5, 97.5), axis=0)
+
+
+def leaks(scores: np.ndarray, labels: np.ndarray, y: np.ndarray, seed: int) -> tuple[float, float]:
+    """CTL and ICL (Parisini et al. 2025), as means over the concepts and over their pairs.
+
+    They are the mutual information of a concept's score with the class, and with another concept's
+    score, beyond that of the true labels. Each is a share of the true entropies. Scores are put in
+    bins of equal counts, and the information that shuffled rows show by chance is taken off.
+    """
+    known = labels != MISSING
+    bins = (scipy.stats.rankdata(scores, "min", axis=0) - 1) * _BINS // len(scores)
+    learnt = (bins[..., None] == np.arange(_BINS)) & known[..., None]
+    true = labels[..., None] == np.arange(2)
+    classes = (y[:, None] == np.unique(y))[:, None]
+    shuffles = [np.random.default_rng([seed, at]).permutation(len(y)) for at in range(_SHUFFLES)]
+
+    def beyond_chance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return _information(a, b) - np.mean([_information(a, b[s]) for s in shuffles], axis=0)
+
+    of_class = beyond_chance(learnt, classes) - beyond_chance(true, classes)
+    of_pairs = beyond_chance(learnt, learnt) - beyond_chance(true, true)
+    entropy = np.diag(_information(true, true))
+    scale = np.sqrt(np.outer(entropy, entropy)) * ~np.eye(len(entropy), dtype=bool)
+    pairs = of_pairs[scale > 0].clip(min=0) / scale[scale > 0]
+    ctl = of_class.clip(min=0).mean() / (_information(classes, classes).item() or 1)
+    return float(ctl), float(pairs.mean()) if len(pairs) else 0.0
+
+
+def _information(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Of each variable of `a` with each of `b`. Both are rows × variables × values, one-hot."""
+    counts = np.einsum("niu,njv->ijuv", a.astype(np.float32), b.astype(np.float32), optimize=True)
+    joint = counts / np.maximum(counts.sum(axis=(2, 3), keepdims=True, dtype=float), 1)
+    product = joint.sum(axis=3, keepdims=True) * joint.sum(axis=2, keepdims=True)
+    return scipy.special.rel_entr(joint, product).sum(axis=(2, 3))

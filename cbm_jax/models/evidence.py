@@ -13,7 +13,7 @@ import numpy as np
 
 from cbm_jax.data.origin import Json
 from cbm_jax.errors import CbmError
-from cbm_jax.models.naming import positions
+from cbm_jax.models.names import positions
 
 
 @dataclass(frozen=True, eq=False)

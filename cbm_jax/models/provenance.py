@@ -1,6 +1,8 @@
 """How a model was made."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from cbm_jax.data.origin import Json, Origin
 from cbm_jax.solver.history import CoefficientPath
@@ -19,6 +21,7 @@ class Provenance:
         banned: the concepts that were removed after training.
         versions: of the libraries that trained it.
         path: the solutions that the search for sparse heads passed. They are for drawing.
+        given: what `fit` was given that is code, such as a `layer` of your own. It is not saved.
     """
 
     settings: Json = field(default_factory=dict)
@@ -28,6 +31,7 @@ class Provenance:
     banned: tuple[str, ...] = ()
     versions: dict[str, str] = field(default_factory=dict, repr=False)
     path: CoefficientPath | None = field(default=None, repr=False, compare=False)
+    given: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     @property
     def method(self) -> str:

@@ -59,3 +59,9 @@ def as_float32(x: ArrayLike, width: int, name: str) -> Array:
             f"The last axis of {name} must have size {width}, but the shape is {np.shape(x)}."
         )
     return jax.numpy.asarray(x, np.float32)
+
+
+def without_directions(weight: np.ndarray, scale: Any, directions: np.ndarray) -> np.ndarray:
+    """A weight on `scale * x`, changed so that it ignores some orthonormal directions of `x`."""
+    along = (weight * scale) @ directions.T @ directions
+    return (weight - along / np.where(scale == 0, np.inf, scale)).astype(np.float32)

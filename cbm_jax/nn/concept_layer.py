@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from cbm_jax.data.groups import GroupPositions
 from cbm_jax.errors import CbmError
-from cbm_jax.nn.affine import Affine, as_float32
+from cbm_jax.nn.affine import Affine, as_float32, without_directions
 from cbm_jax.nn.groups import checked_positions, group_log_odds, layer_function, with_groups
 
 
@@ -115,6 +115,30 @@ class ConceptLayer(nnx.Module):
     @property
     def n_concepts(self) -> int:
         return self.layers[-1].bias.shape[-1] if len(self.layers) else self.in_features
+
+    @property
+    def input_shape(self) -> tuple[int]:
+        return (self.in_features,)
+
+    def select(self, kept: np.ndarray) -> "ConceptLayer":
+        """The layer with only these outputs, and without groups."""
+        arrays, width = self.arrays(), self.in_features
+        *hidden, last = arrays.get("layers") or [  # a probe has no matrix
+            {"weight": np.eye(width, dtype=np.float32), "bias": np.zeros(width, np.float32)}
+        ]
+        last = {name: array[kept] for name, array in last.items()}
+        return ConceptLayer.from_arrays(arrays.get("scale"), [*hidden, last])
+
+    def blind_to(self, directions: np.ndarray, centre: np.ndarray) -> "ConceptLayer":
+        """The layer, without groups, as if the features lay at `centre` along those directions."""
+        arrays = self.select(np.arange(self.n_concepts)).arrays()
+        first, scale = arrays["layers"][0], arrays.get("scale", 1 / np.linalg.norm(centre))
+        weight = without_directions(first["weight"], scale, directions)
+        first |= {
+            "weight": weight,
+            "bias": first["bias"] + (first["weight"] - weight) @ (scale * centre),
+        }
+        return ConceptLayer.from_arrays(**jax.tree.map(np.float32, arrays))
 
     def arrays(self) -> dict[str, Any]:
         """The arguments of `from_arrays`, in NumPy. Runs save these rather than Flax's state."""

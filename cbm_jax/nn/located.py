@@ -11,7 +11,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float
 
 from cbm_jax.errors import CbmError
-from cbm_jax.nn.affine import Affine, as_float32, project
+from cbm_jax.nn.affine import Affine, as_float32, project, without_directions
 from cbm_jax.nn.groups import checked_positions, group_log_odds, layer_function
 
 _PEAK_WIDTH = 0.09  # of the image's side: maps are smoothed this much to find their peak
@@ -126,6 +126,26 @@ class LocatedConceptLayer(nnx.Module):
     @property
     def n_concepts(self) -> int:
         return self.parts.shape[-1]
+
+    @property
+    def input_shape(self) -> tuple[None, None, int]:
+        return None, None, self.in_features
+
+    def select(self, kept: np.ndarray) -> "LocatedConceptLayer":
+        """The layer with only these outputs, and without groups.
+
+        Every part keeps its map, as the other concepts' context is a mean over all parts.
+        """
+        arrays = self.arrays()
+        by_concept = {name: arrays[name] for name in ("local", "whole", "parts")}
+        return self.from_arrays(**arrays | jax.tree.map(lambda a: a[kept], by_concept))
+
+    def blind_to(self, directions: np.ndarray, centre: np.ndarray) -> "LocatedConceptLayer":
+        """The layer, without groups, as if no token left its own centre along those directions."""
+        arrays = self.arrays()
+        for owner, name in ((arrays, "queries"), (arrays, "whole"), (arrays["local"], "weight")):
+            owner[name] = without_directions(owner[name], arrays["scale"], directions)
+        return self.from_arrays(**arrays)
 
     def arrays(self) -> dict[str, Any]:
         """The arguments of `from_arrays`, in NumPy. Runs save these rather than Flax's state."""

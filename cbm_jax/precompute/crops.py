@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from cbm_jax.data.boxes import Boxes
+from cbm_jax.data.places import Boxes
 
 _MOST_ELONGATED = 20
 

@@ -13,8 +13,8 @@ from PIL import Image
 from torchvision.transforms import CenterCrop, Compose, Resize
 
 from cbm_jax import progress
-from cbm_jax.data.grid import Frame, patch_corners
 from cbm_jax.data.origin import Json
+from cbm_jax.data.places import Frame, patch_corners
 from cbm_jax.errors import CbmError, some
 from cbm_jax.precompute.backbones import load_open_clip
 from cbm_jax.precompute.crops import cut

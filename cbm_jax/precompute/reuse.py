@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cbm_jax.data.boxes import Boxes
 from cbm_jax.data.names import readable_class_name
 from cbm_jax.data.origin import Json
+from cbm_jax.data.places import Boxes
 from cbm_jax.io.store.entry import (
     Entry,
     Parts,

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cbm_jax import progress
-from cbm_jax.data.boxes import Boxes
 from cbm_jax.data.limits import in_bytes
 from cbm_jax.data.names import readable_class_name
 from cbm_jax.data.origin import Json
+from cbm_jax.data.places import Boxes
 from cbm_jax.errors import CbmError, argument
 from cbm_jax.extras import needs_extra
 from cbm_jax.io.arrays import STORED_DTYPES

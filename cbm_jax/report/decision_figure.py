@@ -2,56 +2,62 @@
 
 import math
 import textwrap
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from PIL import Image
 
-from cbm_jax.data.grid import Frame, patch_corners
-from cbm_jax.models.explanation import Explanation, GatedExplanation, LocatedReason, Reason
-from cbm_jax.report.explanations import Decision, flip_sentence
-from cbm_jax.report.heat_maps import draw_heat_maps, draw_points
-from cbm_jax.report.lettering import save_figure, wrapped
-from cbm_jax.report.plots import BLUE, GREY, ORANGE
-from cbm_jax.report.tables import explanation_notes, other_terms
+from cbm_jax.data.places import Frame, patch_corners
+from cbm_jax.drawing import BLUE, GREY, ORANGE, new_figure, wrapped
+from cbm_jax.tasks.explanation import Explanation, Place, Reason
 
 _MOST_PIXELS = 1200
-_MOST_ACTIVE = 6
 _POINTS = 8.5  # of a patch's text
 _PATCH_INCHES = 1.9
 _NOTE_INCHES = 0.2  # of a line
 _NAMES_INCHES, _BARS_INCHES, _BAR_INCHES = 2.4, 3.2, 0.42
+_PANEL_INCHES, _GAP_INCHES, _CAPTION_INCHES = 1.7, 0.14, 0.62
+_PANELS_IN_A_ROW = 5
+_PANEL_PIXELS = 320
+_DARKEST = 0.2  # of the photo's brightness, where a map is zero
+_MARKER = {"boxstyle": "round,pad=0.25", "fc": "white", "ec": "black", "lw": 0.8, "alpha": 0.9}
 
 
-def draw_decision(decision: Decision, image: Image.Image, frame: Frame, path: Path) -> None:
+def draw_decision(
+    explanation: Explanation,
+    image: Image.Image | None,
+    frame: Frame,
+    path: Path,
+    more_notes: Sequence[str] = (),
+) -> None:
     """Draw a picture and its reasons, in the format that the suffix of `path` names."""
-    explanation = decision.explanation
-    patches = explanation.patches if isinstance(explanation, GatedExplanation) else ()
-    width, height = _inches(image.size, math.isqrt(len(patches)), frame)
-    bars = _BAR_INCHES * (len(explanation.reasons) + len(other_terms(explanation)))
-    with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none"}):
-        figure = Figure(figsize=(1, 1))  # so that places are in inches; saving takes in all of it
+    regions = explanation.regions
+    width, height = _inches(image.size, math.isqrt(len(regions)), frame) if image else (0, 0)
+    bars = _BAR_INCHES * (len(explanation.reasons) + len(explanation.other_terms()))
+    with new_figure(path, 1, 1) as figure:  # so that places are in inches; saving takes in it all
+        title = replace(explanation, label=wrapped(explanation.label, 60, 1)).text
+        figure.text(0, 0.14, title, size=14, weight="bold")
+        _draw_bars(figure.add_axes((width + _NAMES_INCHES, -bars, _BARS_INCHES, bars)), explanation)
+        notes = "\n".join(wrapped(note, 76, 8) for note in (*explanation.notes(), *more_notes))
+        figure.text(width + 0.3, -bars - 0.2, notes, size=9, va="top", linespacing=1.5)
+        if image is None:
+            return
         picture = figure.add_axes((0, -height, width, height))
         picture.imshow(_reduced(image), extent=(0, 1, 1, 0), aspect="auto")
         picture.set_axis_off()
-        title = replace(explanation, label=wrapped(explanation.label, 60, 1)).text
-        figure.text(0, 0.14, title, size=14, weight="bold")
-        if patches:
-            _draw_patches(picture, patches, image.size, frame, (width, height))
-        chart = figure.add_axes((width + _NAMES_INCHES, -bars, _BARS_INCHES, bars))
-        _draw_bars(chart, explanation)
-        notes = "\n".join(wrapped(note, 76, 8) for note in _notes(decision))
-        figure.text(width + 0.3, -bars - 0.2, notes, size=9, va="top", linespacing=1.5)
-        if located := [r for r in explanation.reasons if isinstance(r, LocatedReason)]:
-            draw_points(picture, located)
+        if regions:
+            _draw_patches(picture, regions, image.size, frame, (width, height))
+        if placed := [
+            (reason.text, reason.place) for reason in explanation.reasons if reason.place
+        ]:
+            draw_points(picture, [place for _, place in placed])
             lowest = max(height, bars + 0.2 + _NOTE_INCHES * len(notes.splitlines()))
-            draw_heat_maps(figure, located, image, top=-lowest - 0.25)
-        save_figure(figure, path, dpi=150, pad_inches=0.2)
+            draw_heat_maps(figure, placed, image, top=-lowest - 0.25)
 
 
 def _inches(size: tuple[int, int], grid: int, frame: Frame) -> tuple[float, float]:
@@ -102,7 +108,7 @@ def _fitted(names: tuple[str, ...], columns: int, lines: int) -> str:
 
 
 def _draw_bars(axes: Axes, explanation: Explanation) -> None:
-    reasons, others = explanation.reasons, other_terms(explanation)
+    reasons, others = explanation.reasons, explanation.other_terms()
     names = [_bar_name(reason, number) for number, reason in enumerate(reasons, start=1)]
     values = [*(r.contribution for r in reasons), *others.values()]
     colours = [BLUE if r.contribution >= 0 else ORANGE for r in reasons] + ["#b0b0b0"] * len(others)
@@ -114,25 +120,55 @@ def _draw_bars(axes: Axes, explanation: Explanation) -> None:
     low, high = min(0, *values), max(0, *values)
     room = 0.26 * ((high - low) or 1)
     axes.set(xlim=(low - room * (low < 0), high + room), ylim=(len(values) - 0.5, -0.5), xticks=[])
-    axes.set_title(f"Contributions to the logit, {explanation.logit:+.2f}", size=10, loc="left")
+    total = "logit" if explanation.versus is None else "gap"
+    axes.set_title(f"Contributions to the {total}, {explanation.logit:+.2f}", size=10, loc="left")
     axes.axvline(0, c=GREY, lw=0.8)
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
 
 
 def _bar_name(reason: Reason, number: int) -> str:
-    name = f"{number}. {reason.text}" if isinstance(reason, LocatedReason) else reason.text
+    name = f"{number}. {reason.text}" if reason.place else reason.text
     if reason.probability is None or reason.group:
         return textwrap.fill(name, 28, max_lines=2, placeholder="…")
     return f"{textwrap.fill(name, 23, max_lines=2, placeholder='…')} (p {reason.probability:.2f})"
 
 
-def _notes(decision: Decision) -> list[str]:
-    explanation, notes = decision.explanation, list(explanation_notes(decision.explanation))
-    if isinstance(explanation, GatedExplanation):
-        if active := explanation.active:
-            more = f" and {len(active) - _MOST_ACTIVE} more" * (len(active) > _MOST_ACTIVE)
-            notes.append(f"Active in the whole image: {', '.join(active[:_MOST_ACTIVE])}{more}")
-        if explanation.uncertainty is not None:
-            notes.append(f"{explanation.uncertainty:.0%} of the draws choose another class")
-    return [*notes, flip_sentence(decision)] if decision.flipped else notes
+def draw_points(picture: Axes, places: Sequence[Place]) -> None:
+    """Each reason's number at its point. Reasons of one part share a point."""
+    numbers: dict[tuple[float, float], list[str]] = {}
+    for number, (point, _) in enumerate(places, start=1):
+        if point:
+            numbers.setdefault(point, []).append(str(number))
+    for point, labels in numbers.items():
+        picture.text(*point, ",".join(labels), size=8, ha="center", va="center", bbox=_MARKER)
+
+
+def draw_heat_maps(
+    figure: Figure, reasons: Sequence[tuple[str, Place]], image: Image.Image, top: float
+) -> None:
+    """Rows of panels below `top`, in a figure whose coordinates are inches."""
+    photo = image.convert("RGB")
+    photo.thumbnail((_PANEL_PIXELS, _PANEL_PIXELS))
+    width, height = (_PANEL_INCHES * side / max(photo.size) for side in photo.size)
+    for at, (text, place) in enumerate(reasons):
+        row, column = divmod(at, _PANELS_IN_A_ROW)
+        left = column * (_PANEL_INCHES + _GAP_INCHES)
+        bottom = top - (row + 1) * height - row * _CAPTION_INCHES
+        panel = figure.add_axes((left, bottom, width, height))
+        panel.imshow(_lit(photo, place), extent=(0, 1, 1, 0), aspect="auto")
+        panel.set_axis_off()
+        caption = textwrap.fill(f"{at + 1}. {text}", 26, max_lines=2, placeholder="…")
+        if place.point:
+            panel.scatter(*place.point, s=40, c="#ffd400", edgecolors="black", clip_on=False)
+        else:
+            caption += "\ncannot be placed"
+        figure.text(left, bottom - 0.06, caption, size=8.5, va="top")
+
+
+def _lit(photo: Image.Image, place: Place) -> np.ndarray:
+    """The photo, darkened where the model did not look."""
+    heat = np.array(place.heat_map, np.float32)
+    smooth = Image.fromarray(heat / heat.max()).resize(photo.size, Image.Resampling.BICUBIC)
+    light = _DARKEST + (1 - _DARKEST) * np.asarray(smooth).clip(0, 1)
+    return (np.asarray(photo) * light[..., None]).astype(np.uint8)

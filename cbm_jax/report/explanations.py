@@ -1,6 +1,7 @@
 """Decisions about pictures, for the terminal, as JSON and as CSV."""
 
 import json
+import math
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,11 +10,12 @@ from rich.console import Group
 from rich.text import Text
 
 from cbm_jax.data.origin import Json
+from cbm_jax.drawing import plain_table, sentences
 from cbm_jax.io.files import csv_text
-from cbm_jax.models.explanation import Explanation, LabelExplanation, LocatedReason
 from cbm_jax.models.flips import Flip
-from cbm_jax.report.tables import explanation_table
+from cbm_jax.tasks.explanation import Explanation, first_few
 
+_BAR_WIDTH = 8
 _REASON_COLUMNS = ("concept", "score", "weight", "contribution")
 
 
@@ -42,12 +44,38 @@ def as_terminal(decision: Decision) -> Group:
     return Group(explanation_table(decision.image, decision.explanation), *map(Text, [*lines, ""]))
 
 
+def explanation_table(subject: str, explanation: Explanation) -> Group:
+    cells = [reason.cells() for reason in explanation.reasons]
+    columns = [name for name in cells[0] if any(row[name] for row in cells)] if cells else []
+    table = plain_table("concept", *columns, "contribution", "")
+    table.collapse_padding, table.columns[-1].justify = True, "left"
+    for column in table.columns[1:]:  # in a narrow terminal, only the names wrap
+        column.no_wrap = True
+    terms = [
+        (r.text, row, r.contribution) for r, row in zip(explanation.reasons, cells, strict=True)
+    ]
+    terms += [(name, {}, value) for name, value in explanation.other_terms().items()]
+    longest = max(abs(value) for *_, value in terms) or 1
+    for name, row, value in terms:
+        block, colour = ("█", "green") if value >= 0 else ("░", "red")
+        bar = Text(block * round(_BAR_WIDTH * abs(value) / longest), colour)
+        middle = (row.get(column, "") for column in columns)
+        table.add_row(Text(name), *middle, f"{value:+.2f}", bar, style="" if row else "dim")
+    total = "logit" if explanation.versus is None else "gap"
+    table.add_row(total, *[""] * len(columns), f"{explanation.logit:+.2f}", style="bold")
+    side = math.isqrt(len(explanation.regions))
+    regions = (
+        f"Row {at // side + 1}, column {at % side + 1}: {first_few(names)}"
+        for at, names in enumerate(explanation.regions)
+    )
+    title = f"{subject}: {explanation.text}" + " UNFAMILIAR" * bool(explanation.unfamiliar)
+    return Group(Text(title, "bold"), table, sentences([*explanation.notes(), *regions]))
+
+
 def flip_sentence(decision: Decision) -> str:
     assert decision.flipped is not None
     (label, values), greedy = decision.flipped, not decision.flip_is_minimal
-    goal = "another class" if label is None else label
-    if isinstance(why := decision.explanation, LabelExplanation):
-        goal = f"not {label}" if why.present else label
+    goal = decision.explanation.flipped_text(label)
     if values is None:
         return f"{'A greedy search found no way to' if greedy else 'No switches'} make it {goal}"
     if not values:
@@ -71,7 +99,7 @@ def as_csv(decisions: list[Decision]) -> str:
     reasons = max(len(decision.explanation.reasons) for decision in decisions)
     every = [reason for decision in decisions for reason in decision.explanation.reasons]
     extra = ["probability"] if any(reason.probability is not None for reason in every) else []
-    extra += ["x", "y"] if any(isinstance(reason, LocatedReason) for reason in every) else []
+    extra += ["x", "y"] if any(reason.place for reason in every) else []
     return csv_text([_row(each, reasons, extra) for each in decisions])
 
 

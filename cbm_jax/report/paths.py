@@ -13,10 +13,8 @@ from rich.console import Group
 from rich.text import Text
 
 from cbm_jax.data.origin import Json
+from cbm_jax.drawing import GREY, PALETTE, percent, plain_table, wrapped
 from cbm_jax.errors import CbmError, some
-from cbm_jax.report.lettering import wrapped
-from cbm_jax.report.plots import GREY, PALETTE
-from cbm_jax.report.tables import percent, plain_table
 from cbm_jax.solver.cross_validation import CrossValidation
 from cbm_jax.solver.head import Head
 from cbm_jax.solver.history import CoefficientPath

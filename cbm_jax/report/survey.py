@@ -2,20 +2,21 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from cbm_jax.analyses.evaluation import concept_columns
 from cbm_jax.analyses.faithfulness import true_columns
 from cbm_jax.data.data import ConceptData
-from cbm_jax.data.grid import patch_corners
 from cbm_jax.data.origin import Json
+from cbm_jax.data.places import patch_corners
 from cbm_jax.errors import CbmError
 from cbm_jax.methods import METHODS
-from cbm_jax.models.base import Classifier, Model
-from cbm_jax.models.results import ConceptColumns
-from cbm_jax.models.sparse_parts import decide
+from cbm_jax.models.evaluation import ConceptColumns
+from cbm_jax.models.model import Classifier, Model
+from cbm_jax.report.results import Results
 
 EXAMPLES = 5
 
@@ -44,7 +45,7 @@ class Findings(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Survey:
-    """A tested model. Its classifiers go by a key: `"5"`, `"dense"`, `"high"` or `"low"`."""
+    """A tested model. Its classifiers go by their keys, such as `"5"`."""
 
     model: Model
     metrics: Json  # as in `metrics.json`
@@ -52,11 +53,18 @@ class Survey:
 
     @cached_property
     def concepts(self) -> list[str]:
-        return self.model.all_concepts
+        return self.model.names.concepts
 
     @cached_property
     def classifiers(self) -> dict[str, Classifier]:
-        return self.model.classifiers
+        return {
+            key: each._replace(linear=jax.device_get(each.linear))
+            for key, each in self.model.classifiers.items()
+        }
+
+    @property
+    def results(self) -> Results:
+        return Results(self.metrics)
 
     @property
     def main(self) -> str:
@@ -79,22 +87,18 @@ class Survey:
         kept: list[Examples] = []
         for at, logits, scores, patches in self.model.scan(self.test):
             for key, classes in predicted.items():
-                classes[at] = decide(logits[key], self.classifiers[key].thresholds)
+                margins = logits[key] - self.model.calibration(key).thresholds
+                classes[at] = self.model.task.decide(margins)
             rows = np.broadcast_to(self.test.rows[at, None], scores.shape)
             columns = zip(*kept, Examples(scores, rows, patches), strict=True)
             kept = [Examples(*map(np.concatenate, columns)).best()]
         return Findings(predicted, kept[0])
 
-    def arguments(self, key: str, rows: np.ndarray) -> dict[str, Any]:
-        """What makes the model's methods decide on these rows by the classifier `key`."""
-        return self.model.arguments(self.test.with_(rows=rows), key)
-
     def by_use(self, key: str) -> np.ndarray:
         """All concepts, those first that have most weight in `key`, then in the others."""
         use = {k: np.zeros(len(self.concepts)) for k in self.classifiers}
         for k, classifier in self.classifiers.items():
-            weight, first = classifier.linear.weight, classifier.first
-            use[k][first : first + weight.shape[1]] = abs(weight).sum(axis=0)
+            use[k][classifier.columns] = abs(classifier.linear.weight).sum(axis=0)
         return np.lexsort((-np.sum([*use.values()], axis=0), -use[key]))
 
     @property
@@ -102,7 +106,7 @@ class Survey:
         """How many patches lie along a side of an image, if the model reads patches."""
         if layout := self.model.provenance.origin.patches:
             return layout["grid"]
-        if any(each.gate_draws and each.gate_draws[1] > 1 for each in self.classifiers.values()):
+        if self.model.input_shapes.get("patches", (1,))[0] != 1:
             raise CbmError(
                 "The report shows patches on a square grid, and the model's are not one."
             )

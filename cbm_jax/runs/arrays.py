@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from cbm_jax import devices, progress
-from cbm_jax.data.labels import as_labels
+from cbm_jax.data.checks import as_labels
 from cbm_jax.data.origin import Json
 from cbm_jax.data.table import Moments, Table
+from cbm_jax.drawing import save_figure
 from cbm_jax.errors import CbmError, argument, some
 from cbm_jax.io.arrays import read_bundle
 from cbm_jax.io.checksums import checksum
@@ -18,9 +19,8 @@ from cbm_jax.io.outputs import Output
 from cbm_jax.methods.base import HeadSettings
 from cbm_jax.methods.bottleneck import search_history
 from cbm_jax.metrics.anec import accuracies, anec, anec_record
-from cbm_jax.report.lettering import save_figure
 from cbm_jax.report.paths import plot_cv, plot_path
-from cbm_jax.report.plots import plot_anec
+from cbm_jax.report.results import Results
 from cbm_jax.runs import run_folder
 from cbm_jax.runs.checkpoints import UNFINISHED, resumable
 from cbm_jax.runs.claims import claimed
@@ -50,9 +50,7 @@ def _fit_heads(
     history = search_history(checkpoints.about(_checksums_of(data)), settings)
     try:
         validation = _held_out(arrays, "val")
-        result = anec(
-            *(arrays[name] for name in _NAMES), history=history, **settings.of_any_matrix()
-        )
+        result = anec(*(arrays[name] for name in _NAMES), history=history, **settings.for_solver())
     except CbmError as error:
         raise CbmError(f"{data}: {error}") from error
 
@@ -67,7 +65,7 @@ def _fit_heads(
     if devices.is_main_host():
         with output.replacing() as draft:
             _write_heads(draft, saved)
-            plot_anec(metrics, draft / run_folder.PLOT)
+            Results(metrics).plot(draft / run_folder.PLOT)
             write_json(draft / run_folder.METRICS, metrics)
     return metrics
 

@@ -21,7 +21,9 @@ from cbm_jax.io import remote, tfds
 from cbm_jax.io.columns import TableSettings
 from cbm_jax.io.download import fetch
 from cbm_jax.io.files import read_text
-from cbm_jax.methods.experiment import Experiment
+from cbm_jax.io.store.store import Store
+from cbm_jax.methods import METHOD_FOR_PHOTOS, METHODS
+from cbm_jax.methods.fitting import Experiment
 from cbm_jax.methods.settings import Settings, dotted, validated, with_changes
 from cbm_jax.precompute.specs import PRESETS, BackboneSpec, DetectorInputs, PatchMode, Prompts
 
@@ -147,7 +149,7 @@ class Config(Experiment):
     places: Path | None = None
     store: Path | None = None
     out: Path | None = None
-    preset: Literal["paper", "light"] = "paper"
+    preset: Literal["paper", "light"] = "light"
     device: str | None = None
     baselines: bool = True
     pixel_bits: int | None = Field(default=None, ge=1, le=16)
@@ -232,7 +234,29 @@ def read_config(path: Path | None, changes: Mapping[str, Any]) -> Config:
     values = with_changes(
         values, {key: value for key, value in changes.items() if value is not None}
     )
+    if "method" not in values and _suits_the_located_method(values):
+        values["method"] = METHOD_FOR_PHOTOS
     return validated(Config, values, "The settings" if path is None else str(path))
+
+
+def _suits_the_located_method(values: Mapping[str, Any]) -> bool:
+    """Whether there are photos and concepts, or a store of their tokens.
+
+    The paper's models mean its method, as do settings that only that has. A comparison names its
+    own methods.
+    """
+    keys = (key.removeprefix("sweep.grid.") for key in dotted(values))
+    settings = {key.removeprefix("train.") for key in keys if key.startswith("train.")}
+    is_vlg = bool(settings - {*METHODS[METHOD_FOR_PHOTOS].settings.model_fields})
+    if is_vlg or values.get("preset") == "paper" or "compare" in values:
+        return False
+    if values.get("images") and (values.get("concepts") or values.get("class_attributes")):
+        return True
+    store, out = values.get("store"), values.get("out")
+    if not isinstance(folder := store or out, str | Path):
+        return False
+    path = remote.local_copy(folder) / ("" if store else "store")
+    return Store.exists(path) and bool(Store(path).entries("tokens"))
 
 
 def _beside(folder: Path, values: Mapping[str, Any]) -> dict[str, Any]:

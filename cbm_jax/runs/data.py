@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from cbm_jax.data.data_splits import Splits
+from cbm_jax.data.splits import Splits
 from cbm_jax.errors import CbmError, some
 from cbm_jax.io import remote
 from cbm_jax.io.store.dataset import Sources, Wanted, find_sources

@@ -14,8 +14,8 @@ from cbm_jax.errors import CbmError, argument, some
 from cbm_jax.io.images import open_image
 from cbm_jax.io.pictures import as_upright_rgb
 from cbm_jax.io.store.entry import changed_preprocessing, require_same_weights
-from cbm_jax.models.base import Model
-from cbm_jax.models.gated_inputs import Embeddings
+from cbm_jax.models.inputs import Embeddings
+from cbm_jax.models.model import Model
 from cbm_jax.models.provenance import Provenance
 from cbm_jax.precompute import pretrained
 from cbm_jax.precompute.batching import batches
@@ -77,11 +77,16 @@ def embed(
         prepared = batches(range(len(photos)), prepare, reader.batch_size, advance)
         parts = [reader.encode(list(batch.values())) for batch in prepared]
     arrays = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return as_inputs(arrays)
+
+
+def as_inputs(arrays: dict[str, np.ndarray]) -> Any:
+    """What a `photo_reader` encodes, as the one argument of a model's methods."""
     return Embeddings(**arrays) if "patches" in arrays else arrays["features"]
 
 
 def photo_reader(origin: Origin, checkpoint: Path | None, device: str | None) -> RowModel:
-    """Loads the pretrained model. Its `encode` gives keyword arguments for the model's methods."""
+    """Loads the pretrained model. Its `encode` gives a model's inputs by name."""
     recorded = origin.backbone
     if recorded["model"] is None:
         raise CbmError(

@@ -16,7 +16,8 @@ from cbm_jax.errors import CbmError, argument, warn
 from cbm_jax.io.files import staged, write_csv, write_json
 from cbm_jax.io.outputs import Output
 from cbm_jax.io.torch_files import write_pt
-from cbm_jax.models.base import Model
+from cbm_jax.models.families import to_exported
+from cbm_jax.models.model import Model
 from cbm_jax.runs.claims import claimed
 from cbm_jax.runs.reopening import Run
 from cbm_jax.runs.run_folder import FORMAT_VERSION
@@ -33,7 +34,8 @@ def export(run: Run, out: Path, activations: bool, overwrite: bool) -> list[str]
     Returns what was written.
     """
     output = Output(out, FILES, overwrite)
-    scored = activations and bool(run.model.heads) and not run.model.multilabel and _can_score(run)
+    has_anec = bool(run.model.necs) and run.model.task.compares_classes
+    scored = activations and has_anec and _can_score(run)
     with claimed(out), output.replacing() as draft:
         _write(run, draft, scored)
     return [TENSORS, NAMES, WEIGHTS, *([f"{ACTIVATIONS}/"] if scored else [])]
@@ -41,7 +43,7 @@ def export(run: Run, out: Path, activations: bool, overwrite: bool) -> list[str]
 
 def _write(run: Run, folder: Path, scored: bool) -> None:
     model, origin = run.model, run.model.provenance.origin
-    names, arrays = model.exported()
+    names, arrays = to_exported(model)
     with staged(folder / TENSORS) as draft:
         draft.write_bytes(save(_flat(arrays)))
     write_csv(folder / WEIGHTS, list(_weights(model)))
@@ -70,7 +72,8 @@ def _flat(arrays: dict[str, Any]) -> dict[str, np.ndarray]:
 def _weights(model: Model) -> Iterator[Json]:
     """For each head and class, the bias, any threshold, and then the non-zero weights by size."""
     for key, classifier in model.classifiers.items():
-        head, concepts = classifier.linear, model.all_concepts[classifier.first :]
+        head, concepts = jax.device_get(classifier.linear), model.names.concepts[classifier.columns]
+        thresholds = model.calibration(key).thresholds
         if too_many := (count := np.count_nonzero(head.weight)) > _MOST_WEIGHTS:
             warn(
                 f"{WEIGHTS} has only the biases of head {key}. {TENSORS} has its {count:,} weights."
@@ -78,7 +81,7 @@ def _weights(model: Model) -> Iterator[Json]:
         for at, (label, weight, bias) in enumerate(zip(model.classes, *head, strict=True)):
             row = {"head": key, "class": label}
             yield row | {"term": "bias", "concept": None, "value": bias}
-            if (thresholds := classifier.thresholds) is not None:
+            if np.any(thresholds):
                 yield row | {"term": "threshold", "concept": None, "value": thresholds[at]}
             used = 0 if too_many else np.count_nonzero(weight)
             for k in np.argsort(-abs(weight), kind="stable")[:used]:

@@ -16,12 +16,13 @@ from cbm_jax.io.store.sources import open_images
 from cbm_jax.io.store.store import Store
 from cbm_jax.io.store.truth import store_parts, store_places, store_truth
 from cbm_jax.io.truth import has_concept_columns
-from cbm_jax.methods.allowed_weights import no_own_concepts
+from cbm_jax.methods.heads import no_own_concepts
 from cbm_jax.precompute.pretrained import release_gpu_memory
 from cbm_jax.precompute.specs import TokenShape, is_of_family, model_recipe
 from cbm_jax.precompute.stages import Embedder, Precompute
 from cbm_jax.runs.claims import claimed
 from cbm_jax.runs.config import Config, local_path
+from cbm_jax.tasks import task_of
 
 _EMBEDDINGS = "embeddings"  # as `use.features`: the image–text model's, for a backbone's
 
@@ -134,7 +135,7 @@ class Stages:
         self.config = config
         columns, bits = config.table, config.pixel_bits
         self.images = open_images(config.required("images"), names, columns, bits)
-        config.require_task(self.images.targets is not None)
+        config.require_task(task_of(self.images.targets is not None))
         self.store = store_images(self.images, config.store_path)
         dtype, batch = config.embed.dtype, config.embed.batch_size
         self._precompute = Precompute(self.images, self.store, config.device, shard, dtype, batch)

@@ -4,7 +4,12 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+
 from cbm_jax.data.names import readable_class_name
+from cbm_jax.drawing import plain_table
 from cbm_jax.errors import CbmError, some, warn
 from cbm_jax.extras import needs_extra
 from cbm_jax.io import tfds
@@ -117,3 +122,25 @@ def save(lists: Mapping[str, Sequence[str]], out: Path, overwrite: bool) -> None
 def _receipt(file: Path) -> Path:
     """An empty file in the cache, which says that this command wrote just that content."""
     return cache_folder() / "proposed" / sha256(file)
+
+
+def proposal_tables(proposal: Proposal) -> Group:
+    """Everything that was dropped, and then the counts, which a long list cannot scroll away."""
+    parts: list[Table | Text] = []
+    counts = plain_table("outcome", "texts")
+    for reason in Reason:
+        drops = [drop for drop in proposal.dropped if drop.reason is reason]
+        counts.add_row(reason.value, f"{len(drops):,}")
+        if drops:
+            parts += [_drops_table(reason, drops), Text()]
+    kept = {concept for listed in proposal.lists.values() for concept in listed}
+    counts.add_row("kept", f"{len(kept):,}", style="bold")
+    return Group(*parts, counts)
+
+
+def _drops_table(reason: Reason, drops: list[Drop]) -> Table:
+    table = plain_table(f"Dropped: {reason.value}", *(["like", "similarity"] * bool(drops[0].like)))
+    for drop in sorted(drops, key=lambda drop: -(drop.similarity or 0)):
+        likeness = [drop.like, f"{drop.similarity:.3f}"] if drop.like else []
+        table.add_row(*map(Text, [drop.text, *likeness]))
+    return table

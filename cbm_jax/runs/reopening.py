@@ -8,11 +8,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
-
 from cbm_jax.data.data import ConceptData
-from cbm_jax.data.data_splits import Splits
 from cbm_jax.data.origin import Json
+from cbm_jax.data.splits import Splits
 from cbm_jax.errors import CbmError, argument
 from cbm_jax.io import remote
 from cbm_jax.io.columns import TableSettings
@@ -23,9 +21,9 @@ from cbm_jax.io.store.loading import splits_of
 from cbm_jax.io.store.store import Store
 from cbm_jax.io.store.truth import store_places, store_truth
 from cbm_jax.methods import METHODS
-from cbm_jax.methods.experiment import Experiment
+from cbm_jax.methods.fitting import Experiment
 from cbm_jax.methods.settings import validated
-from cbm_jax.models.base import Model
+from cbm_jax.models.model import Model
 from cbm_jax.runs import run_folder
 from cbm_jax.runs.saving import load, recall_method
 
@@ -109,10 +107,6 @@ class Run:
         if "tokens" in self.record["sources"]:
             self.sources.entry("tokens")
         return splits_of(self.sources._replace(**entries))
-
-    def inputs(self, rows: np.ndarray, key: str | None = None) -> dict[str, Any]:
-        """The arguments that make the model decide on these rows of the store by a classifier."""
-        return self.model.arguments(self.test.with_(rows=rows), key)
 
     @cached_property
     def truth(self) -> Entry | None:

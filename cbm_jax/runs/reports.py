@@ -11,18 +11,19 @@ from cbm_jax.analyses.audit.results import Audit
 from cbm_jax.analyses.corrections import Corrections
 from cbm_jax.analyses.evaluation import evaluate, held_out_data
 from cbm_jax.data.data import ConceptData
-from cbm_jax.data.data_splits import Splits
 from cbm_jax.data.origin import Json
+from cbm_jax.data.splits import Splits
 from cbm_jax.errors import CbmError, keeping_warnings, warn, warnings_from_now
 from cbm_jax.io import checksums, remote
 from cbm_jax.io.files import reading_saved, write_text
 from cbm_jax.io.outputs import Output
 from cbm_jax.io.store.sources import images_of
-from cbm_jax.models.base import Model
-from cbm_jax.models.naming import positions
-from cbm_jax.report import caveats, figures
+from cbm_jax.models.model import Model
+from cbm_jax.models.names import positions
+from cbm_jax.report import figures
+from cbm_jax.report.decision_figure import draw_decision
 from cbm_jax.report.page.render import render
-from cbm_jax.report.plots import plot_anec, plot_search
+from cbm_jax.report.results import plot_search, with_warnings
 from cbm_jax.report.survey import Survey
 from cbm_jax.runs import run_folder
 from cbm_jax.runs.reopening import Run, open_run, refuse_run_arguments
@@ -70,7 +71,7 @@ def write_report(
         raise CbmError("For a model, give its test `data`, and the file to write as `out`.")
     output, warnings = Output.of_file(path), warnings_from_now()
     metrics = evaluate(run, data, baselines=isinstance(data, Splits)).to_json()
-    metrics = caveats.with_warnings(metrics, [*_of_training(run), *warnings()])
+    metrics = with_warnings(metrics, [*_of_training(run), *warnings()])
     survey = Survey(run, metrics, held_out_data(run, data))
     page = render(path.stem, survey, audit.to_json() if audit else None, corrections)
     with output.replacing() as draft:
@@ -100,7 +101,7 @@ def write_run_report(
                 "since. Run it again."
             ]
     texts = [*_of_training(run.model), *(text for each in warnings.values() for text in each)]
-    survey = survey_of(run, caveats.with_warnings(metrics, texts))
+    survey = survey_of(run, with_warnings(metrics, texts))
     findings = audit.to_json() if audit else saved["audit"]
     page = render(run.path.resolve().name, survey, findings, corrections or saved["corrections"])
     with output.replacing() as draft:
@@ -138,23 +139,24 @@ def write_figures(
     key, row = model.classifier_key(nec), _row_of(run, image)
     chosen = [at for name in concepts for at in positions(name, survey.concepts)]
     chosen = chosen or survey.by_use(key)[:_DEFAULT_CONCEPTS].tolist()
-    (explanation,) = model.explain(**run.inputs(np.array([row]), key))
+    (explanation,) = model.explain(model.inputs(run.test.with_(rows=np.array([row])), key))
 
     plots: dict[str, Callable[[Path], None]] = {}
     if model.heads:
-        plots["anec"] = partial(plot_anec, metrics)
+        plots["anec"] = survey.results.plot
         plots["nonzero_weights"] = partial(figures.plot_nonzero_weights, survey, key)
         plots["path"] = partial(figures.plot_path, survey, model.classes.index(explanation.label))
     if search := model.provenance.training.get("search"):
         plots["sparsity"] = partial(plot_search, search)
     picture = _pictures(run, [row], "The decision is drawn without its picture").get(row)
-    plots["decision"] = partial(figures.plot_decision, explanation, picture)
+    frame = model.provenance.origin.backbone.get("frame", "whole")
+    plots["decision"] = partial(draw_decision, explanation, picture, frame)
     top_rows = survey.findings.examples.row[:, chosen].ravel().tolist()
     if pictures := _pictures(run, top_rows, "The top images are left out"):
         plots["top_images"] = partial(figures.plot_top_images, survey, chosen, pictures)
 
     names = [f"{name}.{suffix}" for name in plots]
-    with Output(folder, names).replacing() as draft, figures.editable_text():
+    with Output(folder, names).replacing() as draft:
         for plot, name in zip(plots.values(), names, strict=True):
             plot(draft / name)
     return [folder / name for name in names]
@@ -175,7 +177,7 @@ def saved_metrics(run: Run) -> Json:
     metrics = checksums.read_checked_json(run.path, path.name, again)
     if not isinstance(metrics, dict) or metrics.get("method") != method:
         raise CbmError(f"{path} is not this run's. To mend that, {again}")
-    return metrics
+    return run_folder.with_classifiers(metrics)
 
 
 def _row_of(run: Run, image: str | None) -> int:
@@ -212,4 +214,7 @@ def _read_audit(run: Run) -> Json | None:
 
 def _read_corrections(run: Run) -> Corrections | None:
     path = run.path / run_folder.CORRECTIONS
-    return checksums.read_checked_json(run.path, path.name) if path.exists() else None
+    if not path.exists():
+        return None
+    saved = checksums.read_checked_json(run.path, path.name)
+    return {"overwriting": saved["accuracy"]} | saved  # until format 3, that was the default

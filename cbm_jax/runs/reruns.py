@@ -10,7 +10,7 @@ from cbm_jax.io.outputs import another_folder
 from cbm_jax.io.store.dataset import Sources
 from cbm_jax.io.store.entry import PlannedEntry
 from cbm_jax.io.store.store import Store
-from cbm_jax.methods.experiment import Experiment
+from cbm_jax.methods.fitting import Experiment
 from cbm_jax.methods.settings import dotted
 from cbm_jax.runs import run_folder
 from cbm_jax.runs.reopening import Run

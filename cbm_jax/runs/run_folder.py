@@ -18,7 +18,7 @@ from cbm_jax.io.outputs import RUN_RECORD, Output
 from cbm_jax.runs.checkpoints import UNFINISHED
 from cbm_jax.runs.claims import claimed
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 METRICS = "metrics.json"
 PLOT = "anec.png"
 SPARSITY_PLOT = "sparsity.png"
@@ -77,6 +77,9 @@ def read_record(path: Path) -> Json:
         checksums.check_signed(path / RUN_RECORD, record, retrain())
         if missing := [key for key in _KEYS if key not in record]:
             raise KeyError(missing[0])
+        # Until format 3, this setting also rectified the scores. The saved model still does that.
+        if (head := record["config"].get("head", {})).pop("positive_evidence", False):
+            head["nonnegative"] = True
     return record
 
 
@@ -84,6 +87,31 @@ def write_record(folder: Path, record: Json) -> None:
     """It is signed, unless it is from before checksums: only `verify` may vouch for such a run."""
     is_signed = CHECKPOINT_FILES in record
     write_json(folder / RUN_RECORD, checksums.signed(record) if is_signed else record)
+
+
+def with_classifiers(metrics: Json) -> Json:
+    """A `metrics.json` of any format, with the `by_classifier` that format 3 has."""
+    if "by_classifier" in metrics:
+        return metrics
+    titles, found = (
+        {"high": "whole image", "low": "patches", "dense": "dense head"},
+        dict[str, Json](),
+    )
+    for name, value in metrics.items():
+        measure, _, key = name.replace("anec", "accuracy_by_nec").rpartition("_")
+        if key == "nec" and measure.endswith("_by") and not name.startswith("val_"):
+            for nec, each in value.items():
+                found.setdefault(nec, {})[measure.removesuffix("_by")] = each
+        elif key in titles:
+            found.setdefault(key, {})[measure] = value
+    added = {
+        "classifier": str(metrics.get("nec") or next(iter(found))),
+        "titles": {key: titles.get(key, f"NEC {key}") for key in found},
+        "by_classifier": found,
+    }
+    if random := metrics.get("baselines", {}).get("random"):
+        added["baselines"] = metrics["baselines"] | {"random": with_classifiers(random)}
+    return metrics | added
 
 
 def read_arrays(path: Path, record: Json) -> dict[str, Any]:

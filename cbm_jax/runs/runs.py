@@ -16,9 +16,9 @@ from cbm_jax.io.outputs import Output
 from cbm_jax.io.store.dataset import Sources
 from cbm_jax.io.store.loading import splits_of
 from cbm_jax.methods.fitting import fit_experiment
-from cbm_jax.models.base import Model
-from cbm_jax.models.results import Evaluation
-from cbm_jax.report.plots import plot_anec, plot_search
+from cbm_jax.models.evaluation import Evaluation
+from cbm_jax.models.model import Model
+from cbm_jax.report.results import Results, plot_search
 from cbm_jax.runs import reruns, run_folder
 from cbm_jax.runs.checkpoints import resumable
 from cbm_jax.runs.claims import claimed, is_archived
@@ -163,7 +163,7 @@ def _current_metrics(run: Run, with_baselines: bool) -> Json | None:
         judged_by is None and is_archived(run.path)
     ):
         return None
-    metrics = read_checked_json(run.path, run_folder.METRICS)
+    metrics = run_folder.with_classifiers(read_checked_json(run.path, run_folder.METRICS))
     return metrics if "baselines" in metrics or not with_baselines else None
 
 
@@ -199,8 +199,8 @@ def _write_results(model: Model, result: Evaluation, metrics: Json, folder: Path
     if result.baselines and (correct := result.baselines.random_correct):
         digits = {key: "".join(map(str, is_right)) for key, is_right in correct.items()}
         write_json(folder / run_folder.BASELINE, digits)
-    if model.heads:
-        plot_anec(metrics, folder / run_folder.PLOT)
+    if model.necs:
+        Results(metrics).plot(folder / run_folder.PLOT)
     if search := model.provenance.training.get("search"):
         plot_search(search, folder / run_folder.SPARSITY_PLOT)
     write_json(folder / run_folder.METRICS, metrics)

@@ -15,11 +15,10 @@ from cbm_jax.io.files import reading_saved
 from cbm_jax.io.outputs import Output
 from cbm_jax.methods import METHODS, register_method
 from cbm_jax.methods.base import Method, TrainSettings
-from cbm_jax.models import FAMILIES
-from cbm_jax.models.base import Model
+from cbm_jax.models.families import from_saved, to_saved
+from cbm_jax.models.model import Model
 from cbm_jax.models.provenance import Provenance
 from cbm_jax.runs import run_folder
-from cbm_jax.solver.history import CoefficientPath
 
 _SETTINGS = ("method", "seed", "validation_share", "train", "head")
 
@@ -50,7 +49,7 @@ def write_model(model: Model, path: Path, about_the_run: Json) -> None:
 
     `about_the_run` has what `run.json` says of the whole config and of the store, if any.
     """
-    provenance, (description, arrays) = model.provenance, model.saved()
+    provenance, (description, arrays) = model.provenance, to_saved(model)
     record = {
         "config": provenance.settings,
         "versions": provenance.versions,
@@ -65,27 +64,31 @@ def write_model(model: Model, path: Path, about_the_run: Json) -> None:
         **({"method": _describe_method(provenance)} if provenance.method in METHODS else {}),
         **({"banned": list(provenance.banned)} if provenance.banned else {}),
         **about_the_run,
-        "model": {"kind": model.kind, **description},
+        "model": description,
     }
-    if provenance.path:
-        arrays = arrays | {"path": provenance.path.to_arrays()}
     run_folder.write_run(path, record, arrays)
 
 
-def load(run: str | Path) -> Model:
+def load(run: str | Path, *, layer: Any = None) -> Model:
     """The model in a folder that `model.save` or a run wrote. Needs neither a store nor PyTorch.
 
-    It is a `GatedModel` for `cf-cbm` and `cdm`, and a `ConceptModel` for the other methods.
+    Args:
+        layer: if the concept layer was a Flax module of your own, one that is built like it. Its
+            weights are saved, and its code is not.
     """
     path = remote.local_copy(run, without="store")
     record = run_folder.read_record(path)
     with reading_saved(path / "run.json", run_folder.retrain()):
         recall_method(record)
-        family, arrays = FAMILIES[record["model"]["kind"]], run_folder.read_arrays(path, record)
-        return family.from_saved(record["model"], arrays, _provenance(record, arrays))
+        METHODS.get(record["config"].get("method"))  # a method's file registers its family
+        arrays = run_folder.read_arrays(path, record)
+        model = from_saved(record["model"], arrays, _provenance(record, layer))
+    if layer is not None and "module" not in record["model"]:
+        raise CbmError(f"The model in {path} has no layer of your own. Leave out layer.")
+    return model
 
 
-def _provenance(record: Json, arrays: dict[str, Any]) -> Provenance:
+def _provenance(record: Json, layer: Any) -> Provenance:
     # Runs from a store once said what they take only through the name of an entry.
     inputs = record.get("input") or {"field": record["sources"]["features"].partition("-")[0]}
     return Provenance(
@@ -95,7 +98,7 @@ def _provenance(record: Json, arrays: dict[str, Any]) -> Provenance:
         detector=record.get("detector"),
         banned=tuple(record.get("banned", ())),
         versions=record.get("versions", {}),
-        path=CoefficientPath.from_arrays(arrays["path"]) if "path" in arrays else None,
+        given={} if layer is None else {"layer": layer},
     )
 
 

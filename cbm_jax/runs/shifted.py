@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from cbm_jax import devices
-from cbm_jax.analyses.evaluation import with_task_figures
 from cbm_jax.data.data import ConceptData
 from cbm_jax.data.names import match_classes
 from cbm_jax.data.origin import Json
@@ -41,9 +40,8 @@ def shifted_test(run: Run, path: Path, every_split: bool) -> Json:
     if not len(rows):
         raise CbmError(f"No test image in {store.path} is readable.")
     data = _in_classes(all_rows(sources)[rows], run.model.classes)
-    data.require_same_task(run.model.multilabel, "the model")
-    evaluation = with_task_figures(run.model.measure(data), run.model, data)
-    figures = evaluation.test_json() | evaluation.task_json()
+    data.task.require(run.model.task, "the model")
+    figures = run.model.measure(data).test_json()
     figures.pop("heads", None)
     result = {"store": store.path.resolve().as_posix(), "images": len(rows), **figures}
     result |= {"warnings": warnings()} if warnings() else {}

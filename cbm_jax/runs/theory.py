@@ -11,8 +11,17 @@ from typing import Any
 import numpy as np
 
 from cbm_jax import devices, progress
-from cbm_jax.analyses.random_cbl import accuracy_on_test, accuracy_study, error_study, linear_probe
-from cbm_jax.analyses.random_cbl_results import ErrorStudy, ImitatedProbe, TheoryResult
+from cbm_jax.analyses.random_cbl import (
+    ErrorStudy,
+    ImitatedProbe,
+    TheoryResult,
+    accuracy_on_test,
+    accuracy_study,
+    error_study,
+    linear_probe,
+    plot_accuracy,
+    plot_error,
+)
 from cbm_jax.errors import CbmError, argument, some
 from cbm_jax.io.arrays import read_array
 from cbm_jax.io.files import write_json
@@ -22,7 +31,6 @@ from cbm_jax.io.store.importing import import_arrays
 from cbm_jax.io.store.loading import splits_of
 from cbm_jax.io.store.store import Store
 from cbm_jax.methods.base import Trial
-from cbm_jax.report.theory import plot_accuracy, plot_error
 from cbm_jax.runs.config import Config
 from cbm_jax.theory import feature_covariance, isotropic, power_law, spiked
 from cbm_jax.theory.error import Eigenbasis
@@ -85,7 +93,7 @@ def study_store(store: Store, source: str, study: TheoryStudy, config: Config) -
     """Fit a linear probe on the store's training rows, and imitate it."""
     sources = find_sources(store, wanted={"features": Wanted(config.use.features)})
     splits = splits_of(sources)
-    splits.train.require_one_class("The study of random concept layers")
+    splits.train.task.require_one_class("The study of random concept layers")
     train, val = splits.for_training(study.seed)
     trial = Trial(
         method="probe", train=train, val=val, settings=None, seed=study.seed, head=config.head

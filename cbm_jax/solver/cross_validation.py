@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from cbm_jax import devices, progress
-from cbm_jax.data.labels import encode_labels
+from cbm_jax.data.checks import encode_labels
 from cbm_jax.data.splits import stratified_fold, stratified_holdout
 from cbm_jax.errors import CbmError, NecWarning, some, warn
 from cbm_jax.solver.head import Head

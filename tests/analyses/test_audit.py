@@ -97,7 +97,7 @@ def test_the_control_keeps_each_class_its_concepts_and_no_picture_its_own():
         np.vstack([each.labels.present.toarray(), each.crops.present.toarray()])
         for each in (task, task.shuffled_within_classes())
     )
-    rows, labels = task.trial.train.rows, task.trial.train.source_classes
+    rows, labels = task.trial.train.rows, task.trial.train.source_labels
     for examples, y in (
         (rows, labels[rows]),
         (np.arange(700, len(before)), labels[task.crops.row]),

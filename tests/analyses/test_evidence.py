@@ -7,7 +7,7 @@ import pytest
 from helpers import planted_arrays, splits_from
 
 import cbm_jax as cbm
-from cbm_jax.report.findings import baseline_warning
+from cbm_jax.report.results import Results
 
 NAMES = [f"part {k}" for k in range(12)]
 
@@ -28,9 +28,9 @@ def model(noisy):
 
 def test_noisy_corrections_harm_by_overwriting_and_not_as_evidence(model, noisy):
     curves = cbm.correct(model, noisy)
-    for order, overwritten in curves["accuracy"].items():
+    for order, overwritten in curves["overwriting"].items():
         assert overwritten[-1] < overwritten[0] - 0.15
-        assert min(curves["as_evidence"][order]) > overwritten[0] - 0.015
+        assert min(curves["accuracy"][order]) > overwritten[0] - 0.015
 
 
 def test_evidence_is_trusted_where_people_see_what_the_model_cannot():
@@ -53,7 +53,8 @@ def test_evidence_is_bayes_rule_and_its_explanation_adds_up(model, noisy):
     np.testing.assert_allclose(evidence.rates, rates, atol=0.04)
 
     values = {"part 0": True, "part 1": False}
-    posterior = model.predict_proba(X) * evidence.rates[:, 0] * (1 - evidence.rates[:, 1])
+    likelihood = evidence.rates[:, 0] * (1 - evidence.rates[:, 1])
+    posterior = model.predict_proba(X) * likelihood ** model.calibration("2").scale
     posterior /= posterior.sum(axis=1, keepdims=True)
     np.testing.assert_allclose(
         model.predict_proba(X, values=values, evidence=evidence), posterior, atol=1e-5
@@ -87,29 +88,14 @@ def test_no_reason_is_shown_against_its_probability(model, noisy):
         for reason in why.reasons:
             is_likely = own[NAMES.index(reason.concept)] >= 0.5
             assert reason.text != (f"NOT {reason.concept}" if is_likely else reason.concept)
-            qualified += reason.text.startswith("unlikely")
+            qualified += reason.text.startswith("hint of")
     assert qualified
-
-
-def test_heads_of_positive_evidence_count_only_concepts_that_are_believed(planted_data, tmp_path):
-    options = {"nec": 3, "epochs": 30, "learning_rate": 5e-3, "head": {"positive_evidence": True}}
-    cbm.fit(planted_data.train, **options).save(tmp_path)
-    model, X = cbm.load(tmp_path), planted_data.test.features
-    reasons = [reason for why in model.explain(X) for reason in why.reasons]
-    assert all(
-        (r.contribution > 0) == (r.probability > 0.5) and r.contribution >= 0 for r in reasons
-    )
-    assert cbm.evaluate(model, planted_data.test).accuracy > 0.8
-    assert "positive evidence" in model.heads[3].variant
-    np.testing.assert_allclose(model.module()(X), model.logits(X), atol=1e-4)
-    narrower = cbm.ban(model, "part 0", data=planted_data.train)
-    assert min(narrower.concept_scores(X).min(), narrower.heads[3].weight.min()) == 0
 
 
 @pytest.mark.parametrize(
     ("accuracy", "words"), [(0.66, "no better"), (0.70, "not clearly better"), (0.8, None)]
 )
 def test_a_run_that_does_not_beat_its_random_baseline_says_so(accuracy, words):
-    metrics = {"method": "vlg-cbm", "nec": 5, "anec": {"5": accuracy}, "images": {"test": 700}}
-    warning = baseline_warning(metrics | {"baselines": {"random": {"anec": {"5": 0.68}}}})
-    assert words in warning if words else warning is None
+    ours, random = ({"by_classifier": {"5": {"accuracy": each}}} for each in (accuracy, 0.68))
+    metrics = {"method": "vlg-cbm", "images": {"test": 700}, "baselines": {"random": random}}
+    assert Results(metrics | ours).against_random("5") == words

@@ -22,17 +22,16 @@ from cbm_jax import (
     fit_at_nec,
     load,
 )
-from cbm_jax.analyses.correction_orders import priorities
+from cbm_jax.analyses.corrections import plot_corrections
 from cbm_jax.cli import main
-from cbm_jax.data.table import Moments
 from cbm_jax.io.store.importing import import_arrays
-from cbm_jax.models.base import Classifier
-from cbm_jax.models.explanation import Linear, Names
-from cbm_jax.models.forcing import gated_images
-from cbm_jax.models.sparse_parts import InterventionValues, Parts, head_beliefs
+from cbm_jax.models.inputs import Embeddings
+from cbm_jax.models.names import Names
+from cbm_jax.models.sparse.model import Parts
+from cbm_jax.models.sparse.scores import InterventionValues, Scoring
 from cbm_jax.nn.concept_layer import ConceptLayer
-from cbm_jax.report.corrections import plot_corrections
 from cbm_jax.runs.reopening import Run
+from cbm_jax.tasks import ONE_CLASS
 
 
 def trained(store, out, method, *changes):
@@ -62,7 +61,7 @@ def random_model(rng, concepts, classes=5):
     head = Head(weight=np.float32(weight), bias=bias, classes=np.arange(classes), **facts)
     switches = InterventionValues(*np.float32(rng.uniform(0.2, 1.5, (2, width)) * [[1], [-1]]))
     parts = Parts(
-        ConceptLayer.from_arrays(zeros + 1), Moments(zeros, zeros + 1), switches, {5: head}
+        ConceptLayer.from_arrays(zeros + 1), Scoring(zeros, zeros + 1), switches, {5: head}
     )
     return ConceptModel(parts, Names(list(concepts), [f"class {c}" for c in range(classes)]))
 
@@ -72,9 +71,10 @@ def fewest_by_brute_force(model, scores):
     names, (on, off), head = sorted(set(model.concepts)), model.intervention_values, model.heads[5]
     states = np.array(list(itertools.product((-1, 0, 1), repeat=len(names))))
     each = states[:, [names.index(name) for name in model.concepts]]
-    best = (np.select([each > 0, each < 0], [on, off], scores) @ head.weight.T + head.bias).argmax(
-        1
+    switched = np.select(
+        [each > 0, each < 0], [np.maximum(on, scores), np.minimum(off, scores)], scores
     )
+    best = (switched @ head.weight.T + head.bias).argmax(axis=1)
     return {model.classes[c]: abs(states[best == c]).sum(axis=1).min() for c in set(best)}
 
 
@@ -113,13 +113,10 @@ def test_a_flip_starts_from_the_set_concepts_and_keeps_them():
 @pytest.mark.parametrize("mode", ["draws", "probabilities"])
 def test_many_interventions_at_once_give_the_gated_models_logits(gated, scenes, mode):
     model = load(gated).with_inference(mode)
-    names = model.all_concepts
+    names = model.names.concepts
     states = np.random.default_rng(0).choice([-1, 0, 0, 1], (3, len(names))).astype(np.int8)
-    embeddings = {"high": scenes.features[:, None], "low": scenes.patches}
-    (image,) = gated_images(
-        model.module(), model.inference, model.levels, embeddings, np.array([7])
-    )
-    for state, logits in zip(states, image.logits(states), strict=True):
+    (image,) = model.batches(Embeddings(scenes.features[[7]], scenes.patches[[7]]))
+    for state, logits in zip(states, image.logits_under("low", states[None])[0], strict=True):
         values = {name: bool(own > 0) for name, own in zip(names, state, strict=True) if own}
         expected = model.logits(scenes.features[[7]], scenes.patches[[7]], values=values)
         np.testing.assert_allclose(logits, expected[0], atol=1e-4)
@@ -145,17 +142,21 @@ def test_a_ban_refits_the_heads_on_the_other_concepts(cbm, run, tmp_path):
     assert f"without 'part {heaviest}'" in cbm("ban", run, f"Part {heaviest}", "--out", first).out
 
     model, train = load(first), source.splits.for_training()[0]
-    scores = np.delete(source.model.concept_scores(train.features), heaviest, axis=1)
+    X, y = train.features, train.class_indices
+    label = train.concept_labels[:, heaviest]
+    direction = np.linalg.lstsq(np.column_stack([label, np.eye(4)[y]]), X)[0][0]
+    blind = X - np.outer((X - X.mean(axis=0)) @ direction, direction) / (direction @ direction)
+    scores = np.delete(source.model.concept_scores(blind), heaviest, axis=1)
     assert model.concepts == [f"part {k}" for k in range(12) if k != heaviest]
     np.testing.assert_allclose(model.concept_scores(train.features), scores, atol=1e-4)
-    for nec, expected in fit_at_nec(scores, train.labels, [2, 3]).items():
+    for nec, expected in fit_at_nec(scores, y, [2, 3]).items():
         assert model.heads[nec].nec == nec
         own = replace(model.heads[nec], classes=np.arange(4))
-        assert judge(scores, train.labels, own).objective == pytest.approx(
-            judge(scores, train.labels, expected).objective, rel=0.01
+        assert judge(scores, y, own).objective == pytest.approx(
+            judge(scores, y, expected).objective, rel=0.01
         )
     test = source.test
-    accuracy = np.mean(model.predict(test.features) == np.array(model.classes)[test.labels])
+    accuracy = np.mean(model.predict(test.features) == test.labels)
     assert json.loads((first / "metrics.json").read_text())["accuracy"] == pytest.approx(accuracy)
     assert f"part {heaviest}," not in (first / "concepts.csv").read_text()
 
@@ -202,7 +203,7 @@ def test_a_ban_of_gates_is_as_if_they_were_shut(cbm, gated, scenes, tmp_path):
     names, inputs = ["trait 1", "trait 7", "kind 2"], (scenes.features, scenes.patches)
     cbm("ban", gated, *names, "--out", tmp_path)
     before, after = (load(folder).with_inference("probabilities") for folder in (gated, tmp_path))
-    assert set(before.all_concepts) - set(after.all_concepts) == set(names)
+    assert set(before.names.concepts) - set(after.names.concepts) == set(names)
     expected = before.logits(*inputs, values=dict.fromkeys(names, False))
     np.testing.assert_allclose(after.logits(*inputs), expected, atol=1e-4)
     assert abs(expected - before.logits(*inputs)).max() > 0.1
@@ -231,31 +232,30 @@ def test_corrections_lead_from_the_model_to_the_true_concepts(cbm, run, planted)
     after = np.mean(predicted == np.array(model.classes)[y])
     assert before != after
     assert result["corrected"][-1] == model.heads[3].weight.any(axis=0).sum()
-    for curve in result["accuracy"].values():
+    for curve in result["overwriting"].values():
         assert (curve[0], curve[-1]) == pytest.approx((before, after))
+    assert result["accuracy"] == result["as_evidence"] != result["overwriting"]
     assert f"{after:.2%}" in shown
     assert (run / "corrections.png").stat().st_size
-    assert correct(run, seed=1)["accuracy"]["random"] != result["accuracy"]["random"]
+    assert correct(run, seed=1)["overwriting"]["random"] != result["overwriting"]["random"]
 
 
-def test_the_uncertain_order_corrects_the_score_nearest_the_middle(run, planted):
+def test_the_uncertain_order_corrects_the_score_nearest_even_odds(run, planted):
     model, X, y = load(run), planted["X_test"], planted["y_test"]
-    (on, off), used = model.intervention_values, model.heads[3].weight.any(axis=0)
-    distance = abs(model.concept_scores(X) - (on + off) / 2) / abs(on - off)
+    distance, used = abs(model.concept_probabilities(X) - 0.5), model.heads[3].weight.any(axis=0)
     predicted = [
         model.predict(X[[i]], values={f"part {k}": planted["C_test"][i, k]})[0]
         for i, k in enumerate(np.where(used, distance, np.inf).argmin(axis=1))
     ]
     expected = np.mean(predicted == np.array(model.classes)[y])
-    assert correct(run)["accuracy"]["uncertain"][1] == pytest.approx(expected)
+    assert correct(run)["overwriting"]["uncertain"][1] == pytest.approx(expected)
 
 
 def test_influence_is_where_likely_classes_disagree_about_a_doubtful_concept():
     weight = np.array([[5.0, 0, 1, 2], [5, 0, -1, -2], [0, 9, 0, 0]])
-    head = Classifier(Linear(weight, np.zeros(3)))
-    switches = InterventionValues(np.ones(4), -np.ones(4))
-    beliefs = head_beliefs(np.array([[0.9, -0.9, 0, 0], [0.9, -0.9, -0.5, 1]]), head, switches)
-    influence = priorities(beliefs, weight, np.random.default_rng(0))[2]
+    scores = np.array([[0.9, -0.9, 0, 0], [0.9, -0.9, -0.5, 1]])
+    doubt = 1 - scores**2  # the expected squared move to -1 or 1
+    influence = ONE_CLASS.influence(scores @ weight.T, weight) * doubt
     assert influence.argmax(axis=1).tolist() == [3, 2]
 
 
@@ -263,14 +263,14 @@ def test_many_concepts_are_plotted_by_decades(tmp_path):
     counts = [0, 1, 5, 50, 312]
     result = {"nec": "dense", "corrected": counts, "accuracy": {"random": np.linspace(0.5, 1, 5)}}
     plot_corrections(result, tmp_path / "curve.svg")
-    labels = re.findall(r"<!-- (\d+) -->", (tmp_path / "curve.svg").read_text())
+    labels = re.findall(r">(\d+)</text>", (tmp_path / "curve.svg").read_text())
     assert labels == ["0", "1", "10", "100"]
 
 
 def test_no_order_sees_the_class(run):
     """Were every image of one class in turn, the same predictions would be right just once."""
     model, test = load(run), Run(run).test
-    relabelled = [test.with_(source_classes=0 * test.source_classes + label) for label in range(4)]
+    relabelled = [test.with_(source_labels=0 * test.source_labels + label) for label in range(4)]
     curves = [correct(model, data, nec=3) for data in relabelled]
     np.testing.assert_allclose(sum(np.array([*c["accuracy"].values()]) for c in curves), 1)
 
@@ -293,7 +293,7 @@ def test_corrections_of_gates(cbm, gated, scenes):
         logits += network.decide(readings, indicators)["low"].logits
     after = np.mean(np.asarray(logits).argmax(axis=1) == y)
     assert before != after
-    for curve in result["accuracy"].values():
+    for curve in result["overwriting"].values():
         assert (curve[0], curve[-1]) == pytest.approx((before, after))
     assert "Leave out --nec" in cbm("correct", gated, "--nec", 5, status=2).err
 
@@ -310,7 +310,7 @@ def test_missing_labels_are_not_corrected(cbm, run, planted, planted_store, tmp_
     predicted = [*model.predict(X[:100], values={name: True}), *model.predict(X[100:])]
     expected = np.mean(predicted == np.array(model.classes)[planted["y_test"]])
     assert result["corrected"] == [0, 1]
-    assert result["accuracy"]["random"][1] == pytest.approx(expected)
+    assert result["overwriting"]["random"][1] == pytest.approx(expected)
 
 
 def test_corrections_need_labels_of_test_images(cbm, planted, tmp_path):

@@ -9,12 +9,11 @@ import pytest
 
 from cbm_jax import CbmWarning, devices
 from cbm_jax.analyses.plan import compiler, tpu
+from cbm_jax.analyses.plan.compiler import stand_in
 from cbm_jax.analyses.plan.hardware import Machine
 from cbm_jax.analyses.plan.planning import make_plan
-from cbm_jax.analyses.plan.stand_ins import stand_in
-from cbm_jax.analyses.plan.workload import Workload
+from cbm_jax.analyses.plan.workload import Workload, sizes_in
 from cbm_jax.io.store.store import Store
-from cbm_jax.runs.plans import sizes_in
 from cbm_jax.runs.reopening import SAMPLE_STORE
 from cbm_jax.training.steps import resident_bytes, split
 

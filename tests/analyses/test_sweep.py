@@ -108,3 +108,12 @@ def test_the_ablation_configs_vary_one_setting_of_the_cub_config(name, key):
     studies = {"sweep", "compare"}
     assert config.model_dump(exclude=studies) == cub.model_dump(exclude=studies)
     assert list(study.plan_sweep(config, config.sweep.grid, None)[0].values) == [key, "seed"]
+
+
+@pytest.mark.filterwarnings("ignore::cbm_jax.errors.NecWarning")
+def test_a_comparison_tabulates_the_necs_that_were_reached(cbm, planted_store, tmp_path):
+    options = ("--methods", "probe,random", "--seeds", 0, "--nec", "3,40", "--out", tmp_path)
+    table = cbm("compare", "--store", planted_store, *options).out
+    assert "ANEC-3" in table
+    assert "not reached" in table
+    assert (tmp_path / "comparison.png").exists()

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 from scipy.sparse import csr_array
 
+import cbm_jax as cbm
 from cbm_jax import CbmError
 from cbm_jax.data.data import ConceptData
-from cbm_jax.data.data_splits import Splits
+from cbm_jax.data.splits import Splits
 
 X = np.arange(24, dtype=np.float32).reshape(6, 4)
 Y = np.array([0, 1, 2, 0, 1, 2])
@@ -81,3 +82,22 @@ def test_splits_share_the_training_classes():
 def test_a_mistake_names_its_argument(arguments, message):
     with pytest.raises(CbmError, match=message):
         ConceptData(labels=Y, **arguments)
+
+
+def test_a_stores_labels_are_of_the_kind_that_predict_gives(planted_store):
+    data = cbm.load_data(planted_store)
+    model = cbm.fit(data.train, "probe", nec=3)
+    accuracy = cbm.evaluate(model, data.test).accuracy
+    assert (model.predict(data.test) == data.test.labels).mean() == accuracy > 0.5
+
+
+def test_true_labels_serve_a_method_that_would_take_a_detectors(planted_data):
+    only_true = planted_data.train.with_(annotations=None)
+    options = {"nec": 3, "epochs": 2}
+    ours, theirs = (cbm.fit(data, "vlg-cbm", **options) for data in (only_true, planted_data.train))
+    np.testing.assert_array_equal(ours.logits(planted_data.test), theirs.logits(planted_data.test))
+
+
+def test_the_data_cannot_be_changed(planted_data):
+    with pytest.raises(AttributeError):
+        planted_data.train.classes = ["other"]

@@ -28,7 +28,7 @@ def python_in(page):
 
 
 # These have tests of their own, which check their results. That of flax.md is in tests/nn.
-CHECKED_APART = ("flax.md", "library.md")
+CHECKED_APART = ("extending.md", "flax.md", "library.md")
 EXAMPLES = [page for page in PAGES if python_in(page) and page.name not in CHECKED_APART]
 
 
@@ -48,6 +48,19 @@ def test_the_librarys_examples_find_what_they_planted(tmp_path, monkeypatch):
     assert names["fairer"].concepts == names["model"].concepts[1:]
     assert names["curves"]["accuracy"]["random"][-1] > 0.9
     assert (tmp_path / "report.html").exists()
+
+
+def test_the_models_of_ones_own_learn_and_are_saved(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("cbm_jax.methods._registered", {})
+    exec("".join(python_in(ROOT / "docs" / "extending.md")), names := {"__name__": "manual"})
+    cbm, test, hard = names["cbm"], names["splits"].test, names["hard"]
+    assert min(cbm.evaluate(model, test).accuracy for model in (names["model"], hard)) > 0.85
+    votes = (test.features @ hard.arrays["layer"] > 0.5) @ hard.arrays["weight"].T
+    hard.save("hard")
+    np.testing.assert_allclose(cbm.load("hard").logits(test), votes + hard.arrays["bias"], 1e-5)
+    (changes,) = hard.flip(test[:1])
+    assert hard.predict(test[:1], values=changes) != hard.predict(test[:1])
 
 
 @pytest.mark.parametrize("page", EXAMPLES, ids=lambda page: page.name)

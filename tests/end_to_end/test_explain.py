@@ -51,7 +51,7 @@ def train(tmp_path_factory):
 
 def stored_inputs(run, images, records):
     ids = [str(images / name) for name in run.store.rows["id"].to_pylist()]
-    return run.inputs(np.array([ids.index(record["image"]) for record in records]))
+    return run.test.with_(rows=np.array([ids.index(record["image"]) for record in records]))
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_a_folder_is_explained_as_the_stores_rows_are(cbm, train, how):
     run, images = train(*how)
     records = json.loads(cbm("explain", run.path, images, "--format", "json").out)
     assert len(records) == 30
-    expected = run.model.explain(**stored_inputs(run, images, records))
+    expected = run.model.explain(stored_inputs(run, images, records))
     assert [record["label"] for record in records] == [each.label for each in expected]
     logits = [record["logit"] for record in records]
     np.testing.assert_allclose(logits, [each.logit for each in expected], atol=0.01)
@@ -81,16 +81,16 @@ def test_setting_and_flipping(cbm, train, method, head):
     files = [images / colour / "000.png" for colour in CONCEPTS]
     options = ["--on", first.upper(), "--off", second, *(f"--nec={nec}" for nec in head.values())]
     records = json.loads(cbm("explain", run.path, *files, *options, "--flip", "--format=json").out)
-    inputs, values = stored_inputs(run, images, records) | head, {first: True, second: False}
-    expected = run.model.logits(**inputs, values=values).max(axis=1)
-    assert not np.allclose(expected, run.model.logits(**inputs).max(axis=1), atol=0.01)
+    inputs, values = stored_inputs(run, images, records), {first: True, second: False}
+    expected = run.model.logits(inputs, values=values, **head).max(axis=1)
+    assert not np.allclose(expected, run.model.logits(inputs, **head).max(axis=1), atol=0.01)
     np.testing.assert_allclose([record["logit"] for record in records], expected, atol=0.01)
 
     records = json.loads(cbm("explain", run.path, *files, "--to", "Red", "--format=json").out)
     inputs = stored_inputs(run, images, records)
     flips = {i: r["flip"]["values"] for i, r in enumerate(records) if r["flip"]["values"]}
     assert flips
-    assert {run.model.predict(**inputs, values=flip)[i] for i, flip in flips.items()} == {"red"}
+    assert {run.model.predict(inputs, values=flip)[i] for i, flip in flips.items()} == {"red"}
     shown = cbm("explain", run.path, *files, "--flip").out
     assert ("greedy" in shown, "fewest" in shown) == (method == "cf-cbm", method == "labo")
 
@@ -156,7 +156,9 @@ def test_odd_names_stay_text(odd_decision, capsys):
 
 def test_attributes_are_drawn_on_their_patches(odd_decision, tmp_path):
     def places(frame):
-        draw_decision(odd_decision, Image.new("RGB", (200, 100)), frame, tmp_path / "a.svg")
+        draw_decision(
+            odd_decision.explanation, Image.new("RGB", (200, 100)), frame, tmp_path / "a.svg"
+        )
         texts = ElementTree.parse(tmp_path / "a.svg").findall(".//{*}text")
         return {t.text: np.array([t.get("x", 0), t.get("y", 0)], float) for t in texts}
 

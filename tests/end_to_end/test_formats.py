@@ -8,7 +8,7 @@ import pytest
 from helpers import ROOT
 
 import cbm_jax
-from cbm_jax.data.boxes import Boxes
+from cbm_jax.data.places import Boxes
 from cbm_jax.io.store import store
 from cbm_jax.io.store.annotations import read_labels
 from cbm_jax.runs import run_folder
@@ -29,6 +29,16 @@ def test_the_current_formats_have_a_fixture():
     for pattern, module in (("manifest.json", store), ("run.json", run_folder)):
         kept = {json.loads(file.read_text())["version"] for file in FIXTURES.rglob(pattern)}
         assert kept >= set(range(1, module.FORMAT_VERSION + 1))
+
+
+@pytest.mark.parametrize("method", ["located-cbm", "cem", "pcbm"])
+def test_runs_of_format_3_keep_their_logits_calibration_and_familiarity(method):
+    folder = FIXTURES / "runs-of-format-3"
+    model, expected = cbm_jax.load(folder / method), np.load(folder / "expected.npz")
+    inputs = expected[next(iter(model.input_shapes))]
+    for name in ("logits", "predict_proba", "unfamiliar"):
+        found = getattr(model, name)(inputs)
+        np.testing.assert_allclose(found, expected[f"{method} {name}"], atol=1e-4)
 
 
 def test_the_store_holds_what_was_put_in(saved):

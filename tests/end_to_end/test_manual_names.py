@@ -1,5 +1,6 @@
 """Every command, option, config key and name that the manual shows is tried, in prose too."""
 
+import fnmatch
 import pkgutil
 import re
 import tomllib
@@ -157,4 +158,4 @@ def test_the_table_of_keys_has_only_keys():
     table = re.search(r"^\| Key \|.*?\n\n", text_under("docs/config.md"), re.DOTALL | re.MULTILINE)
     cells = " ".join(row.split("|")[1] for row in table[0].strip().splitlines())
     assert len(keys := re.findall("`([^`]+)`", cells)) > 40
-    assert [key for key in keys if key not in every_key()] == []
+    assert [key for key in keys if not fnmatch.filter(every_key(), key)] == []

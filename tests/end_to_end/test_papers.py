@@ -16,10 +16,10 @@ import pytest
 from helpers import ROOT, SHARED, needs_shared, needs_torch
 from PIL import Image
 
-from cbm_jax.data.boxes import Boxes
+from cbm_jax.data.places import Boxes
 from cbm_jax.methods.settings import dotted
-from cbm_jax.runs.comparisons import compare_config, row_configs
 from cbm_jax.runs.config import read_config
+from cbm_jax.runs.studies import compare_config, row_configs
 
 RN50, VIT = "open_clip:RN50-quickgelu/openai", "open_clip:ViT-B-16-quickgelu/openai"
 RESNET50 = "timm:resnet50.tv_in1k"

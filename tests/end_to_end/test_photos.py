@@ -10,7 +10,7 @@ from helpers import paint_images
 from PIL import Image
 
 from cbm_jax import CbmError, load, load_data, run
-from cbm_jax.data.boxes import Boxes
+from cbm_jax.data.places import Boxes
 from cbm_jax.io.store.dataset import find_sources
 from cbm_jax.io.store.store import Store
 from cbm_jax.precompute import pretrained, stages
@@ -69,6 +69,7 @@ def test_run_explain_and_rerun(cbm, tmp_path, images, models, monkeypatch):
         images,
         *models.embed,
         *models.annotate,
+        "--method=vlg-cbm",
         "--out",
         out,
         "--nec",
@@ -104,7 +105,12 @@ def test_run_explain_and_rerun(cbm, tmp_path, images, models, monkeypatch):
 def test_from_python_a_model_is_trained_on_photos_and_shown_one(tmp_path, models, capsys):
     images = paint_images(tmp_path / "images", per_class=12)
     _, detector, _, concepts = models.annotate
-    given = {"backbone": models.embed[1], "detector": detector, "concepts": concepts}
+    given = {
+        "method": "vlg-cbm",
+        "backbone": models.embed[1],
+        "detector": detector,
+        "concepts": concepts,
+    }
     model = run(images=images, out=tmp_path / "run", nec=[1], baselines=False, **given)
     test = load_data(tmp_path / "run" / "store").test
     paths = [images / test.image_name(row) for row in test.rows]
@@ -154,7 +160,7 @@ def test_prompts_decide_which_concepts_an_image_is_asked_about(
         "--set",
         "annotate.floor=0",
     ]
-    cbm("annotate", "--images", images, "--store", store, *options)
+    cbm("annotate", "--images", images, "--store", store, "--method=vlg-cbm", *options)
     (entry,) = Store(store).entries("detections")
     boxes, names = Boxes.from_table(entry.table("boxes")), entry.recipe["concepts"]
     assert set(boxes.row) == set(Store(store).split("train"))
@@ -206,7 +212,7 @@ def test_a_crop_is_the_embedding_of_its_box(cbm, tmp_path, models):
     from cbm_jax.precompute.specs import BackboneSpec
 
     images, store = paint_images(tmp_path / "images", 3), tmp_path / "store"
-    cbm("annotate", "--images", images, "--store", store, *models.annotate)
+    cbm("annotate", "--images", images, "--store", store, "--prompts=class", *models.annotate)
     cbm("embed", "--images", images, "--store", store, *models.embed)
     sources = find_sources(Store(store), ("features", "labels"), ("crops",))
     crops = Boxes.from_table(sources.crops.table("boxes"))

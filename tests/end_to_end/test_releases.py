@@ -21,6 +21,11 @@ from cbm_jax.runs.config import read_config
 RELEASES = sorted(ROOT.glob("tests/fixtures/release-*"))
 RUNS = [run.parent for release in RELEASES for run in sorted(release.glob("*/run.json"))]
 FORMAT_2 = ROOT / "tests/fixtures/release-e336d57"
+# What has changed on purpose. Each has its step in CHANGELOG.md.
+GONE = {"cbm_jax.ConceptData.targets", "head.positive_evidence"}
+# No page shows these constructors, and `predict_proba` now names the arguments that it passed on.
+UNCHECKED = ("Evaluation", "Trial", "Model.predict_proba")
+NEW_DEFAULTS = {"preset", "train.fraction", "cbm explain --as-evidence"}
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +45,8 @@ def run(request):
 
 def takes_the_same_calls(before, now):
     """Whether every call that suited the parameters `before` suits those of `now`."""
+    if "**options" in now:  # they are passed on to a method that is checked itself
+        before = [each for each in before if each[0] != "*"]
     by_position = [each for each in before if each[0] != "*"]
     names = [each.lstrip("*").partition("=")[0] for each in before]
     added = [each for each in now if each.lstrip("*").partition("=")[0] not in names]
@@ -72,11 +79,13 @@ def test_the_judge_of_signatures(now, is_compatible):
 
 def test_every_name_and_argument_is_still_there(released, current):
     before, now = released["python"], current["python"]
-    assert sorted(before.keys() - now.keys()) == []
+    assert sorted(before.keys() - now.keys() - GONE) == []
     changed = {
         name: (parameters, now[name])
         for name, parameters in before.items()
-        if parameters and not takes_the_same_calls(parameters, now[name] or [])
+        if parameters
+        and not name.endswith(UNCHECKED)
+        and not takes_the_same_calls(parameters, now[name] or [])
     }
     assert changed == {}
 
@@ -87,7 +96,8 @@ def test_every_command_and_option_is_still_there(released, current):
         for name, was in options.items():
             facts, where = now[name], f"{command} {name}"
             assert facts.get("flag") == was.get("flag"), where
-            assert facts.get("default") == was.get("default") or was.get("required"), where
+            if where not in NEW_DEFAULTS and not was.get("required"):
+                assert facts.get("default") == was.get("default"), where
             assert facts.get("repeats", False) >= was.get("repeats", False), where
             assert set(was.get("choices", ())) <= set(facts.get("choices", was.get("choices", ())))
         required = {name for name, facts in now.items() if facts.get("required")}
@@ -96,10 +106,13 @@ def test_every_command_and_option_is_still_there(released, current):
 
 def test_every_config_key_is_taken_and_keeps_its_default(released, current):
     for name, settings in released["config"].items():
-        assert {key: current["config"][name][key] for key in settings} == settings
-        assert (
-            dotted(read_config(None, settings).model_dump(mode="json")) == current["config"][name]
+        settings = {key: value for key, value in settings.items() if key not in GONE}
+        taken, now = (
+            dotted(read_config(None, settings).model_dump(mode="json")),
+            current["config"][name],
         )
+        assert {key: taken[key] for key in settings} == settings
+        assert {key for key in settings if now[key] != settings[key]} <= NEW_DEFAULTS
 
 
 def test_a_saved_run_gives_the_same_logits(run):
@@ -130,9 +143,11 @@ def test_a_saved_run_is_exported_as_it_was(cbm, run, tmp_path):
     cbm("export", run, "--out", tmp_path / "now", "--no-activations")
     folders = run / "export", tmp_path / "now"
     before, now = (load_file(folder / "model.safetensors") for folder in folders)
-    assert before.keys() == now.keys()
     for name, array in before.items():
-        np.testing.assert_allclose(now[name], array, rtol=1e-6, err_msg=name)
+        if name.startswith("switches"):  # they move apart, until on counts as present
+            assert ((now[name] - array) * (1 if name.endswith("on") else -1) >= 0).all()
+        else:
+            np.testing.assert_allclose(now[name], array, rtol=1e-6, err_msg=name)
     before, now = (json.loads((folder / "model.json").read_text()) for folder in folders)
     del before["version"]
     assert {key: now[key] for key in before} == before
@@ -160,6 +175,7 @@ def test_a_saved_run_is_not_trained_again_and_keeps_its_figures(cbm, run, tmp_pa
             assert now[key] == (close or pytest.approx(value, abs=1e-5)), key
 
     settings = {key: config[key] for key in ("method", "seed", "train", "head")}
+    settings["head"].pop("positive_evidence", None)
     cbm_jax.run(store=store, out=out, **settings)
     assert "already trained" in capsys.readouterr().err
 

@@ -5,7 +5,7 @@ import ast
 from helpers import ROOT, python
 
 from cbm_jax.methods import METHODS
-from cbm_jax.models import FAMILIES
+from cbm_jax.models.families import FAMILIES
 
 SOURCES = {
     path.relative_to(ROOT).as_posix(): ast.parse(path.read_text(encoding="utf-8"))

@@ -15,10 +15,10 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import cbm_jax
+from cbm_jax.analyses import comparison
 from cbm_jax.io.store.importing import import_arrays
 from cbm_jax.methods import METHODS, labo, lf_cbm, lm4cv
 from cbm_jax.metrics import decisions
-from cbm_jax.report import comparison
 
 
 def fit(splits, method, nec=(3,), **settings):
@@ -105,7 +105,7 @@ def test_labo_keeps_telling_concepts_and_its_head_is_a_softmax(scenes):
     model = fit(data, "labo", fraction=0.5, coverage=0.1, epochs=100)
     assert sorted(model.concepts) == sorted(f"trait {k}" for k in range(18) if k % 3)
     module = model.module("dense")
-    weight = np.asarray(module.head.weight[...] * module.inverse_std[...])
+    weight = np.asarray(module.head.weight[...] * model.arrays.scoring.inverse_std)
     shares = weight / model.provenance.training["logit_scale"]
     np.testing.assert_allclose(shares, softmax(np.log(shares), axis=1), atol=1e-5)
     np.testing.assert_array_equal(shares.argmax(axis=1) // 2, np.arange(6))
@@ -230,16 +230,18 @@ def test_names_stay_text_in_every_table(tmp_path):
         "name": name,
         "features": "f",
         "runs": 1,
+        "levels": "",
         "anec_5": 0.5,
         "anec_avg": None,
         "anec_5_std": None,
     }
     latex = r"{[}b]\textless{}script\textgreater{}\$x\$\textbar{}50\%\_\textbackslash{} \& & 50.00"
-    assert latex in comparison.as_latex([row])
-    assert r"| \[b\]\<script\>\$x\$\|50%\_\\ \& | 50.00 | not reached |" in comparison.as_markdown(
-        [row]
-    )
-    comparison.plot_comparison([row | {"name": r"$\nonsense$"}], tmp_path / "plot.svg")
+    table = comparison.Comparison(summary=[row], runs=[])
+    assert latex in comparison.as_latex(table)
+    markdown = comparison.as_markdown(table)
+    assert r"| \[b\]\<script\>\$x\$\|50%\_\\ \& | 50.00 | not reached |" in markdown
+    table.summary[0]["name"] = r"$\nonsense$"
+    comparison.plot_comparison(table, tmp_path / "plot.svg")
     assert r"$\nonsense$" in (tmp_path / "plot.svg").read_text()
 
 

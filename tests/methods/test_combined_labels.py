@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
+from scipy.sparse import csr_array
 
 from cbm_jax import CbmError
-from cbm_jax.data.boxes import Boxes
-from cbm_jax.data.parts import concept_parts, guess_part
-from cbm_jax.methods.combined_labels import BestBoxes, Opinions, combine
-from cbm_jax.metrics.faithfulness import concept_aucs
+from cbm_jax.data.places import Boxes, concept_parts, guess_part
+from cbm_jax.methods.combined_labels import BestBoxes, Opinions, combine, not_borne_out
+from cbm_jax.metrics.concepts import concept_aucs
 
 PARTS = np.repeat(np.arange(3), 4)
 
@@ -69,3 +69,16 @@ def test_parts_are_guessed_unless_they_are_given():
     assert (parts.names, parts.of_concept.tolist()) == (["wing", "beak"], [0, 1, 0])
     with pytest.raises(CbmError, match="Map each concept's name to its part"):
         concept_parts(["red wing"], {"wing": "red wing"})
+
+
+def test_a_wrong_entry_of_a_list_is_doubted_and_a_concept_of_every_class_is_not():
+    rng = np.random.default_rng(0)
+    true = np.column_stack([np.eye(8, dtype=bool), np.ones(8, bool)])
+    y = np.arange(400) % 8
+    shown = true[y] + 0.5 * rng.normal(size=(400, 9))
+    lists = true.copy()
+    lists[0, 3] = lists[5, 1] = True
+    seen, members = (shown - shown.mean(axis=0)) / shown.std(axis=0), csr_array(np.eye(8)[y])
+    doubted = not_borne_out(lists, members, seen, looks=shown @ rng.normal(size=(9, 20)))
+    assert not (doubted & true).any()
+    assert doubted[lists & ~true].all()

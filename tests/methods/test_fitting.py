@@ -69,7 +69,8 @@ def test_an_independent_head_is_the_one_that_the_true_labels_give(planted_data, 
     C = train.concept_labels
     peer = cbm.fit_at_nec((C - C.mean(0)) / C.std(0), train.class_indices, [3])[3]
     for x, truth in zip(planted["X_test"][:10], planted["C_test"], strict=False):
-        found = model.logits(x[None], values=dict(zip(model.concepts, truth, strict=True)))
+        scores = np.where(truth, *model.intervention_values).tolist()
+        found = model.logits(x[None], values=dict(zip(model.concepts, scores, strict=True)))
         expected = peer.logits(((truth - C.mean(0)) / C.std(0))[None])
         np.testing.assert_allclose(log_softmax(found, 1), log_softmax(expected, 1), atol=0.02)
     assert cbm.evaluate(model, planted_data.test).accuracy > 0.85
@@ -120,7 +121,7 @@ def test_memory_maps_give_the_same_model(planted, planted_data, tmp_path):
         ({"epochs": 0}, "epochs = 0"),
         ({"callback": "log"}, "callback must be a function"),
         ({"optimizer": optax.adam(0.1), "learning_rate": 0.1}, "its own learning_rate"),
-        ({"method": "probe", "optimizer": optax.adam(0.1)}, "does not train by gradient descent"),
+        ({"method": "probe", "optimizer": optax.adam(0.1)}, "takes no optimizer"),
         ({"val": np.zeros((3, 16))}, "val must be a ConceptData"),
         ({"task_weight": 2}, "task_weight.*joint"),
     ],

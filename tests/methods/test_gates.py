@@ -14,7 +14,7 @@ from scipy.special import expit, logit, rel_entr
 from sklearn.metrics import jaccard_score
 
 import cbm_jax
-from cbm_jax.metrics.attributes import agreement
+from cbm_jax.metrics.concepts import agreement
 from cbm_jax.nn import gates
 from cbm_jax.runs.reopening import SAMPLE_STORE
 
@@ -150,7 +150,7 @@ def test_an_explanation_adds_up(scenes, held_out, pool):
         total = sum(reason.contribution for reason in e.reasons) + e.remainder + e.bias
         assert (total, e.level, len(e.patches)) == (pytest.approx(own.max(), abs=1e-3), "low", 4)
     assert metrics["accuracy"] == metrics["accuracy_low"] > 0.7
-    with pytest.raises(cbm_jax.CbmError, match="patches must be numbers, images × 4 × 40"):
+    with pytest.raises(cbm_jax.CbmError, match="patches is missing"):
         model.predict(held_out[0])
 
 

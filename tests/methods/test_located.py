@@ -9,7 +9,7 @@ from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 import cbm_jax as cbm
-from cbm_jax.analyses.hiding import hiding_test
+from cbm_jax.analyses.audit.hiding import hiding_test
 
 TRAIN, TEST = slice(320), slice(320, None)
 QUICK = {"nec": 3, "epochs": 25, "learning_rate": 5e-3, "ridge": 1.0}
@@ -99,7 +99,7 @@ def test_a_reason_has_its_probability_and_its_place_or_says_why_not(model, scene
         for reason in explanation.reasons:
             at = CONCEPTS.index(reason.concept)
             assert reason.probability == pytest.approx(probabilities[row, at], abs=1e-5)
-            assert reason.text.startswith("NOT") == (reason.probability < 0.5)
+            assert reason.text.startswith("hint of") == (reason.probability < 0.5)
             assert reason.point == pytest.approx(found.points[row, at].tolist())
     assert not found.placed[3].any()
     assert all(reason.point is None and reason.unplaced for reason in blank.reasons)
@@ -116,16 +116,34 @@ def test_it_survives_saving_banning_and_jax(model, scenes, tmp_path):
         expit(model.module().layer(tokens)), model.concept_probabilities(tokens), atol=1e-4
     )
 
-    narrower = cbm.ban(model, CONCEPTS[:5], data=scenes.data(TRAIN))
+    unlabelled = scenes.data(TRAIN).with_(annotations=None, truth=None)
+    narrower = cbm.ban(model, CONCEPTS[:5], data=unlabelled)
     np.testing.assert_allclose(
         narrower.concept_scores(tokens), model.concept_scores(tokens)[:, 5:], atol=1e-5
     )
 
 
+def test_it_can_be_made_blind_to_a_direction_of_its_tokens(model, scenes):
+    tokens, direction = np.float32(scenes.tokens[TEST]), np.full((1, 24), 24**-0.5)
+    blind, marked = model.blind_to(direction, np.zeros(24)), tokens.copy()
+    marked[:, 0, 0] += 5 * direction
+    np.testing.assert_allclose(blind.logits(marked), blind.logits(tokens), atol=1e-3)
+    assert abs(model.logits(marked) - model.logits(tokens)).max() > 0.05
+
+
+def test_an_absent_concept_contributes_about_nothing(model, scenes):
+    reasons = [reason for why in model.explain(scenes.tokens[TEST]) for reason in why.reasons]
+    absent, seen = (
+        np.mean([abs(r.contribution) for r in reasons if (r.probability > 0.5) == is_seen])
+        for is_seen in (False, True)
+    )
+    assert absent < 0.1 * seen
+
+
 def test_bad_input_is_named(model, scenes, planted_data):
-    with pytest.raises(cbm.CbmError, match="images × rows × columns × 24"):
+    with pytest.raises(cbm.CbmError, match="images × any × any × 24"):
         model.locate(scenes.tokens[0])
-    with pytest.raises(cbm.CbmError, match=r"tokens\[1\] is not finite"):
+    with pytest.raises(cbm.CbmError, match=r"tokens\[1, 0, 0, 0\] is nan"):
         model.predict(scenes.tokens[:2] * np.array([1, np.nan])[:, None, None, None])
     with pytest.raises(cbm.CbmError, match="needs tokens"):
         cbm.fit(planted_data.train, "located-cbm")

@@ -57,9 +57,8 @@ def test_each_label_finds_its_own_concepts(model, data):
     assert model.multilabel
     assert ((model.heads[2].weight > 0) == OWN).all()
     p = model.predict_proba(data.test, 2)
-    np.testing.assert_allclose(
-        p, model.heads[2].predict_proba(model.concept_scores(data.test)), 1e-4
-    )
+    logits = model.heads[2].logits(model.concept_scores(data.test))
+    np.testing.assert_allclose(p, expit(model.calibration("2")(logits)), 1e-4)
     assert (model.predict(data.test, 2) == (p > model.thresholds(2))).all()
     traced = jax.jit(lambda model, x: model.predict(x, 2))(model, data.test.features)
     assert (traced == model.predict(data.test, 2)).all()
@@ -99,7 +98,7 @@ def test_every_label_is_explained(model, data):
         for k, each in enumerate(why.each):
             total = each.reasons[0].contribution + each.remainder + each.bias
             assert [total, each.logit] == pytest.approx([logits[row, k]] * 2, abs=1e-4)
-            assert each.probability == pytest.approx(expit(logits[row, k]))
+            assert each.probability == pytest.approx(expit(model.calibration("2")(logits)[row, k]))
             assert each.reasons[0].concept in CONCEPTS[2 * k : 2 * k + 2]
 
 
@@ -120,7 +119,9 @@ def test_flips_are_the_fewest_that_change_a_label(model, data, to):
 def test_corrections_end_at_the_true_concepts(model, data):
     curve = cbm.correct(model, data.test)["accuracy"]["influential"]
     on, off = model.intervention_values
-    p = model.heads[2].predict_proba(np.where(data.test.concept_labels == 1, on, off))
+    own = model.concept_scores(data.test)
+    scores = np.where(data.test.concept_labels == 1, np.maximum(own, on), np.minimum(own, off))
+    p = expit(model.calibration("2")(model.heads[2].logits(scores)))
     right = np.concatenate([y == own for y, own in known(data.test, p > model.thresholds())])
     assert [curve[0], curve[-1]] == pytest.approx(
         [cbm.evaluate(model, data.test).accuracy, right.mean()]
@@ -160,7 +161,7 @@ def test_sweeps_and_comparisons_go_by_auroc(model, data, tmp_path):
     (row,) = cbm.compare(data.test, {"ours": model}, tmp_path).summary
     assert row["auroc_2"] == wanted.auroc
     assert "anec_2" not in row
-    assert f"{100 * wanted.auroc_by_nec[1]:.2f}" in (tmp_path / "comparison.md").read_text()
+    assert f"{100 * wanted.auroc_by_nec[2]:.2f}" in (tmp_path / "comparison.md").read_text()
     settings = {"head.nec": [1, 2], "train.epochs": 15, "train.learning_rate": 0.01}
     swept = cbm.sweep(data, {"seed": [0]}, settings=settings | {"method": "supervised"})
     assert swept.measure == "auroc"

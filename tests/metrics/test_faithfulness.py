@@ -2,10 +2,8 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from cbm_jax.data.boxes import Boxes
-from cbm_jax.data.parts import concept_parts
-from cbm_jax.data.places import Places
-from cbm_jax.metrics.faithfulness import concept_aucs, pointing, true_evidence
+from cbm_jax.data.places import Boxes, Places, concept_parts
+from cbm_jax.metrics.concepts import concept_aucs, pointing, true_evidence
 
 
 def boxes(*entries):

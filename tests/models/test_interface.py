@@ -34,7 +34,7 @@ def model(request):
 @pytest.fixture
 def inputs(model, splits):
     """The positional arguments of the model's methods, for eight images."""
-    return tuple(np.float32(array) for array in model.arguments(splits.test[:8]).values())
+    return tuple(np.float32(splits.test[:8].array(name)) for name in model.input_shapes)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,8 @@ def test_numpy_gives_numpy_and_jit_and_vmap_agree_with_it(model, inputs, name):
 
 def test_probabilities_are_the_softmax_and_predictions_its_largest(model, inputs):
     probabilities = model.predict_proba(*inputs)
-    np.testing.assert_allclose(probabilities, softmax(model.logits(*inputs), axis=1), atol=1e-6)
+    logits = model.calibration(model.classifier_key()).scale * model.logits(*inputs)
+    np.testing.assert_allclose(probabilities, softmax(logits, axis=1), atol=1e-6)
     assert model.predict(*inputs).tolist() == [model.classes[i] for i in probabilities.argmax(1)]
     with pytest.raises(cbm.CbmError, match="classes are text"):
         jax.jit(model.predict)(*inputs)

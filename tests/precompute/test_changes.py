@@ -10,7 +10,7 @@ import pytest
 from helpers import needs_torch, paint_images
 
 from cbm_jax import CbmWarning
-from cbm_jax.data.boxes import Boxes
+from cbm_jax.data.places import Boxes
 from cbm_jax.data.splits import holdout_by_name
 from cbm_jax.io.concepts import ConceptSet
 from cbm_jax.io.listing import Images

@@ -16,7 +16,7 @@ tf = pytest.importorskip("transformers")
 import tiny_encoders  # noqa: E402
 
 import cbm_jax  # noqa: E402
-from cbm_jax.data.grid import patch_corners  # noqa: E402
+from cbm_jax.data.places import patch_corners  # noqa: E402
 from cbm_jax.io.store.images import store_images  # noqa: E402
 from cbm_jax.io.store.sources import open_images  # noqa: E402
 from cbm_jax.io.store.store import Store  # noqa: E402

@@ -19,7 +19,7 @@ import tiny_models
 import torch
 import transformers
 
-from cbm_jax.data.boxes import Boxes
+from cbm_jax.data.places import Boxes
 from cbm_jax.io.concepts import ConceptSet
 from cbm_jax.io.listing import Images
 from cbm_jax.io.store.sources import open_images

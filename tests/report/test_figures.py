@@ -27,9 +27,10 @@ def test_figures_keep_odd_names_as_text(odd, tmp_path):
         "nonzero_weights",
         "path",
     }
-    (why,) = run.model.explain(**run.inputs(np.array([row])), nec=2)
-    wanted = {f"$x$ ({why.probability:.1%})", f"{why.logit:+.2f}", *(r.text for r in why.reasons)}
-    assert wanted <= {*words_in(tmp_path / "decision.svg")}
+    (why,) = run.model.explain(run.test.with_(rows=np.array([row])), nec=2)
+    shown = " ".join(words_in(tmp_path / "decision.svg"))
+    wanted = [f"$x$ ({why.probability:.1%})", f"{why.logit:+.2f}", *(r.text for r in why.reasons)]
+    assert [text for text in wanted if text not in shown] == []
     assert {*ODD[:4], "mean (NEC): 2"} <= {*words_in(tmp_path / "nonzero_weights.svg")}
     assert {"Weights of $x$", "$x$"} <= {*words_in(tmp_path / "path.svg")}
 

@@ -47,7 +47,7 @@ def test_both_kinds_of_model_decide_as_in_python(firefox, demo, gated):
         values = dict(zip(run.model.concepts[:3], (True, False, True), strict=True))
         visit(firefox, folder, "overview")
         shown = firefox.execute_script(f"return ({DECIDE})(arguments[0])", [[7, title, values]])
-        (why,) = run.model.explain(**shown_inputs(run, shown["id"], key), values=values)
+        (why,) = run.model.explain(shown_inputs(run, shown["id"], key), values=values)
         assert shown["label"] == why.label
         assert number(shown["rows"][-1][1]) == pytest.approx(why.logit, abs=0.0051)
 

@@ -84,7 +84,7 @@ def test_a_reason_has_its_probability_and_its_true_label(photo_run, mailed, plan
     for _ in range(5):
         name = page.text_content("#image-name")
         inputs = shown_inputs(run, str(photo_run.parent / "photos" / name))
-        (probabilities,) = run.model.concept_probabilities(**inputs)
+        (probabilities,) = run.model.concept_probabilities(inputs)
         truth = planted["C_test"][int(name.removesuffix(".png").split("_")[-1]) - 400]
         for reason in page.locator(".reason").all():
             k = CONCEPTS.index(reason.locator("a").text_content())

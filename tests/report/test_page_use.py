@@ -17,7 +17,6 @@ from browsing import (
     texts,
     with_one_head,
 )
-from scipy.special import softmax
 from sklearn.metrics import balanced_accuracy_score, f1_score, roc_auc_score, top_k_accuracy_score
 
 import cbm_jax as cbm
@@ -145,7 +144,7 @@ def test_a_gate_is_opened_or_shut_and_says_if_it_lets_an_absence_through(gated, 
     run, page = Run(gated), opened(gated, "decisions/5?head=high")
     inputs = shown_inputs(run, page.text_content("#image-name"), "high")
     names = run.model.levels["high"]
-    (scores,) = run.model.concept_scores(**inputs, values=dict.fromkeys(names, True))
+    (scores,) = run.model.concept_scores(inputs, values=dict.fromkeys(names, True))
     assert scores.min() < 0 < scores.max()
     for k in (scores.argmin(), scores.argmax()):
         page = opened(gated, f"decisions/5?head=high&on={k}&open=remainder")
@@ -187,11 +186,11 @@ def test_a_reason_is_listed_in_the_box_of_the_patch_that_bears_its_number(gated,
 
 def test_more_gates_can_be_opened_and_no_reason_is_nothing(gated, opened):
     run = Run(gated)
-    everything = ",".join(map(str, range(len(run.model.all_concepts))))
+    everything = ",".join(map(str, range(len(run.model.names.concepts))))
     page = opened(gated, f"decisions/5?on={everything}")
-    values = dict.fromkeys(run.model.all_concepts, True)
+    values = dict.fromkeys(run.model.names.concepts, True)
     inputs = shown_inputs(run, page.text_content("#image-name"))
-    (why,) = run.model.explain(**inputs, values=values)
+    (why,) = run.model.explain(inputs, values=values)
     box = page.locator(".patch-grid li").first
     box.get_by_role("button", name="more").click()
     reasons = box.locator("p > :last-child").all_text_contents()
@@ -200,7 +199,7 @@ def test_more_gates_can_be_opened_and_no_reason_is_nothing(gated, opened):
 
     page, left_out = opened(gated, "decisions/0"), 0
     for _ in range(12):
-        (why,) = run.model.explain(**shown_inputs(run, page.text_content("#image-name")))
+        (why,) = run.model.explain(shown_inputs(run, page.text_content("#image-name")))
         sizeable = [reason.concept for reason in why.reasons if abs(reason.contribution) >= 0.005]
         assert texts(page, ".reason a") == sizeable
         assert "−0.00" not in page.text_content("#reasons")
@@ -388,18 +387,19 @@ def test_the_other_measures_follow_the_switch(demo, gated, opened):
         y = run.test.class_indices
         for title, key in heads.items():
             press(page, title)
-            inputs = run.inputs(run.test.rows, key)
-            logits, shown = run.model.logits(**inputs).astype(float), facts(page, ".measures")
+            inputs = run.model.inputs(run.test, key)
+            logits, shown = run.model.logits(inputs).astype(float), facts(page, ".measures")
             expected = {
                 "Balanced accuracy": 100 * balanced_accuracy_score(y, logits.argmax(axis=1)),
                 "Macro F1": 100 * f1_score(y, logits.argmax(axis=1), average="macro"),
                 "Top-5 accuracy": 100 * top_k_accuracy_score(y, logits, k=5),
-                "AUROC": roc_auc_score(y, softmax(logits, axis=1), multi_class="ovr"),
+                "AUROC": roc_auc_score(y, run.model.predict_proba(inputs), multi_class="ovr"),
             }
             if folder == demo:
                 alone = cbm.evaluate(with_one_head(run.model, int(key)), run.test)
                 expected["Reasons by absence"] = 100 * alone.not_reasons
                 expected["Reliance on small weights"] = 100 * alone.top5_changed
-            assert {k: number(v) for k, v in shown.items()} == pytest.approx(expected, abs=0.0051)
+            assert number(shown.pop("Calibration error")) < 0.15
+            assert {k: number(shown[k]) for k in expected} == pytest.approx(expected, abs=0.0051)
             seen.append(shown)
         assert seen[0] != seen[1]

@@ -12,9 +12,8 @@ import pytest
 from browsing import ODD, compare, number, resize, shown_inputs, texts, trained
 from PIL import Image
 from planted_scenes import TRAIN
-from scipy.special import softmax
 
-from cbm_jax.data.boxes import Boxes
+from cbm_jax.data.places import Boxes
 from cbm_jax.io.images import file_digest
 from cbm_jax.io.store.sources import images_of
 from cbm_jax.io.store.store import Store
@@ -33,7 +32,7 @@ def test_a_reader_changes_the_nec_and_corrects_a_mistake(demo, opened):
     page.get_by_label("True class").select_option(label="Coat")
     page.get_by_role("button", name="Wrong").click()
     test, coat = run.test, run.model.classes.index("Coat")
-    predicted = run.model.predict(**run.inputs(test.rows), nec=2)
+    predicted = run.model.predict(test, nec=2)
     assert (
         page.locator(".gallery a").count()
         == (predicted[test.class_indices == coat] != "Coat").sum()
@@ -42,7 +41,7 @@ def test_a_reader_changes_the_nec_and_corrects_a_mistake(demo, opened):
 
     page.get_by_text("Wrong: it is Coat", exact=True).wait_for()
     inputs = shown_inputs(run, page.text_content("#image-name"))
-    (before,) = run.model.explain(**inputs, nec=2)
+    (before,) = run.model.explain(inputs, nec=2)
     assert page.text_content("#prediction") == before.label
     weights = run.model.heads[2].weight[coat]
     values = {before.reasons[0].concept: False, run.model.concepts[weights.argmax()]: True}
@@ -51,16 +50,18 @@ def test_a_reader_changes_the_nec_and_corrects_a_mistake(demo, opened):
         switch = page.locator(".switches").get_by_role("group", name=name, exact=True)
         switch.get_by_role("button", name="On" if on else "Off").press("Enter")
         assert page.evaluate("document.activeElement.ariaPressed") == "true"
-    after = run.model.predict(**inputs, nec=2, values=values)[0]
+    after = run.model.predict(inputs, nec=2, values=values)[0]
     assert page.text_content("#prediction") == after != before.label
-    assert eval(page.text_content("code"), {"model": run.model, **inputs})[0] == after
+    assert eval(page.text_content("code"), {"model": run.model, "features": inputs})[0] == after
 
     page.get_by_role("button", name=before.label, exact=True).click()
-    logits = run.model.logits(**inputs, nec=2, values=values)[0]
+    logits = run.model.logits(inputs, nec=2, values=values)[0]
     at = run.model.classes.index(before.label)
     assert number(texts(page, "#reasons .value")[-1]) == pytest.approx(logits[at], abs=0.0051)
     shares = list(map(number, texts(page, ".ranking .value")[:5]))
-    assert shares == pytest.approx(100 * np.sort(softmax(logits))[:-6:-1], abs=0.051)
+    assert shares == pytest.approx(
+        100 * np.sort(run.model.predict_proba(inputs, nec=2, values=values)[0])[:-6:-1], abs=0.051
+    )
     page.get_by_role("button", name="Reset all").click()
     assert page.text_content("#prediction") == before.label
     compare(opened(demo), run, {"2": 2, "5": 5}, switches=8)
@@ -104,7 +105,7 @@ def test_concepts_and_classes_show_what_the_run_holds(demo, opened):
     k = int(abs(weight).sum(axis=0).argmax())
     page = opened(demo, "concepts")
     assert texts(page, "h2") == [model.concepts[k]]
-    scores = model.concept_scores(**run.inputs(test.rows))[:, k]
+    scores = model.concept_scores(test)[:, k]
     entry = run.sources.labels
     boxes = Boxes.from_table(entry.table("boxes"))
     boxes = boxes.take(boxes.concept == entry.recipe["concepts"].index(model.concepts[k]))
@@ -130,7 +131,7 @@ def test_concepts_and_classes_show_what_the_run_holds(demo, opened):
     own = model.classes.index("Pullover")
     used = np.argsort(-abs(weight[own]))[: np.count_nonzero(weight[own])]
     assert texts(page, "li:not(.mistaken) a") == [model.concepts[k] for k in used]
-    guesses = Counter(model.predict(**run.inputs(test.rows[test.class_indices == own])))
+    guesses = Counter(model.predict(test[test.class_indices == own]))
     del guesses["Pullover"]
     counts = map(number, texts(page, ".mistaken .value"))
     assert dict(zip(texts(page, ".mistaken a"), counts, strict=True)) == guesses != {}
@@ -177,7 +178,7 @@ def test_a_page_over_its_budgets_says_what_it_leaves_out(demo, gated, opened, mo
     demo, gated = (
         shutil.copytree(run, run.with_name(f"{run.name}-small")) for run in (demo, gated)
     )
-    for name, most in {"MOST_IMAGES": 20, "MODEL_NUMBERS": 110, "PICTURE_BYTES": 40_000}.items():
+    for name, most in {"MOST_IMAGES": 20, "MODEL_NUMBERS": 640, "PICTURE_BYTES": 40_000}.items():
         monkeypatch.setattr(content, name, most)
     page = opened(demo, "concepts", rewrite=True)
     assert "pictures of" in texts(page, ".note")[0]
@@ -206,9 +207,29 @@ def test_a_probe_whose_pictures_have_gone(planted_store, tmp_path, opened):
     page = opened(run, "decisions", rewrite=True)
     assert page.locator(".gallery img").count() == old.sizes["test"] - 1
     assert f"One picture is missing: {ids[-1]} has been" in texts(page, ".note")[0]
-    compare(opened(run), Run(run), {"Dense": "dense"}, images=2)
+    compare(opened(run), Run(run), {"Dense head": "dense"}, images=2)
     shutil.rmtree(photos)
     page = opened(run, "decisions", rewrite=True)
     assert "no longer where the run had found them" in texts(page, ".note")[0]
     assert str(tmp_path) not in (run / "report.html").read_text()
     assert page.locator(".gallery .absent").count() == old.sizes["test"]
+
+
+def test_a_wrong_decision_is_set_against_the_true_class(demo, opened):
+    run, page = Run(demo), opened(demo, "decisions?outcome=wrong")
+    inputs = shown_inputs(run, page.text_content("#image-name"))
+    truth = run.test.with_(rows=inputs.rows).labels[0]
+    page.get_by_role("button", name=f"Why not {truth}?").click()
+    (why,) = run.model.explain(inputs, versus=truth)
+    assert page.text_content("[data-steady=why] > span") == f"Why {why.label} rather than {truth}"
+    values = [number(text) for text in texts(page, "#reasons .value")]
+    expected = [why.reasons[0].contribution, why.bias, why.logit]
+    assert [values[0], *values[-2:]] == pytest.approx(expected, abs=0.0051)
+
+
+def test_an_unfamiliar_picture_is_marked(demo, opened):
+    run, page = Run(demo), opened(demo, "decisions")
+    marked = page.locator(".gallery a[title$='(unfamiliar)']")
+    assert marked.count() == run.model.unfamiliar(run.test).sum() > 0
+    marked.first.click()
+    assert "unlike those" in page.text_content("#unfamiliar")

@@ -4,7 +4,7 @@ import numpy as np
 from rich.console import Console
 
 import cbm_jax as cbm
-from cbm_jax.report.tables import explanation_table
+from cbm_jax.report.explanations import explanation_table
 
 
 def test_in_a_narrow_terminal_only_an_explanations_names_wrap():

@@ -14,11 +14,12 @@ from planted_objects import plant_objects
 from safetensors.numpy import load_file
 
 from cbm_jax import ConceptData, ConceptModel, GatedModel, Head, fit, load
-from cbm_jax.data.table import Moments
 from cbm_jax.io.store.importing import import_arrays
-from cbm_jax.models.explanation import Linear, Names
-from cbm_jax.models.inference import Inference
-from cbm_jax.models.sparse_parts import InterventionValues, Parts
+from cbm_jax.models.gated.inference import Inference
+from cbm_jax.models.model import Linear
+from cbm_jax.models.names import Names
+from cbm_jax.models.sparse.model import Parts
+from cbm_jax.models.sparse.scores import InterventionValues, Scoring
 from cbm_jax.nn.concept_layer import ConceptLayer
 from cbm_jax.nn.discovery import DiscoveryNetwork
 from cbm_jax.runs import exports
@@ -71,7 +72,7 @@ def test_heads_give_the_same_logits(in_pytorch, noise, scaled, widths):
     heads = {n: Head(weight=noise(3, 5), bias=noise(3), classes=None, **facts) for n in (2, 5, 9)}
     parts = Parts(
         ConceptLayer.from_arrays(noise(widths[0]) if scaled else None, layers),
-        Moments(noise(5), np.float32([1, 2, 0, 3, 0.5])),
+        Scoring(noise(5), np.float32([1, 2, 0, 3, 0.5])),
         InterventionValues(noise(5), noise(5)),
         heads,
         Linear(noise(5, 3).T, noise(3)),
@@ -97,9 +98,9 @@ def test_groups_and_thresholds_give_the_same_labels(in_pytorch, planted):
     assert load_file("exported/model.safetensors")["thresholds.2"] == pytest.approx(thresholds)
 
 
-def test_a_located_model_of_positive_evidence_gives_the_same_logits(in_pytorch):
+def test_a_located_model_gives_the_same_logits(in_pytorch):
     scenes, options = plant_objects(160), {"epochs": 20, "learning_rate": 5e-3, "ridge": 1.0}
-    model = fit(scenes.data(), "located-cbm", nec=1, head={"positive_evidence": True}, **options)
+    model = fit(scenes.data(), "located-cbm", nec=1, **options)
     logits = in_pytorch(model, "located_logits")(np.float32(scenes.tokens))
     np.testing.assert_allclose(logits, model.logits(scenes.tokens), atol=1e-3)
 
@@ -126,7 +127,8 @@ def test_gates_give_the_same_logits(in_pytorch, noise, levels, gates, link, mode
     network = DiscoveryNetwork.from_arrays(
         blocks, pool, link, np.float32(noise(3, 5) > 0) if link else None
     )
-    model = GatedModel(network, Inference(mode), names, [3, 5, 8], 4 if "low" in levels else None)
+    every = Names([name for level in names.values() for name in level], [3, 5, 8])
+    model = GatedModel(network, Inference(mode), every, 4 if "low" in levels else None)
     inputs = [noise(20, 6), noise(20, 4, 6)][: 1 + ("low" in levels)]
     logits = in_pytorch(model, "gated_logits")
     np.testing.assert_allclose(logits(*inputs), model.logits(*inputs), atol=1e-4)

@@ -13,7 +13,7 @@ from rich.console import Console
 
 from cbm_jax import progress
 from cbm_jax.io.store.importing import import_arrays
-from cbm_jax.report.caveats import interval
+from cbm_jax.tasks import ONE_CLASS
 
 QUICK = "--set", "train.epochs=20", "--set", "train.learning_rate=0.02"
 
@@ -64,7 +64,7 @@ def test_the_interval_is_wilsons():
     p, n, z = 7 / 9, 9, 1.959964
     centre, spread = p + z**2 / (2 * n), z * (p * (1 - p) / n + z**2 / (4 * n**2)) ** 0.5
     ends = [(centre + side * spread) / (1 + z**2 / n) for side in (-1, 1)]
-    assert interval(p, n) == pytest.approx(ends)
+    assert ONE_CLASS.interval(p, n) == pytest.approx(ends)
 
 
 def test_a_log_gets_a_line_for_a_stage_and_one_for_each_half_minute(monkeypatch, capsys):

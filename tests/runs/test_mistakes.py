@@ -167,12 +167,11 @@ def test_warnings_outlive_the_error_that_they_may_explain():
         fail()
 
 
-def test_a_bare_zero_or_one_is_a_score_and_gets_a_warning(planted_data, planted):
+def test_a_bare_zero_or_one_is_refused_as_it_could_be_a_score_or_a_switch(planted_data, planted):
     model = cbm_jax.fit(planted_data.train, nec=2, epochs=2)
     for bare in (0, np.int64(1)):
-        with pytest.warns(CbmWarning, match=f"give {bool(bare)}"):
-            scores = model.concept_scores(planted["X_test"], values={"part 3": bare})
-        assert (scores[:, 3] == bare).all()
+        with pytest.raises(CbmError, match=f"Give {bool(bare)}"):
+            model.concept_scores(planted["X_test"], values={"part 3": bare})
     model.concept_scores(planted["X_test"], values={"part 3": 0.0, "part 4": False})
 
 

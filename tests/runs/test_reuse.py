@@ -17,7 +17,7 @@ from cbm_jax.errors import keeping_warnings, warn, warnings_from_now
 from cbm_jax.io import checksums
 from cbm_jax.io.store.importing import import_arrays
 from cbm_jax.io.store.store import Store
-from cbm_jax.report.caveats import with_warnings
+from cbm_jax.report.results import with_warnings
 
 QUICK = "--nec=2", "--set=train.epochs=9", "--set=train.learning_rate=0.02", "--set=baselines=false"
 NAMES = [f"part {k}" for k in range(12)]

@@ -82,7 +82,7 @@ def test_an_explanation_adds_up_and_names_the_planted_concepts(run, planted):
     assert (owners == logits.argmax(axis=1)).mean() > 0.9
     with pytest.raises(cbm_jax.CbmError, match="only at 2, 5"):
         model.predict(X, nec=7)
-    with pytest.raises(cbm_jax.CbmError, match="takes 16"):
+    with pytest.raises(cbm_jax.CbmError, match="images × 16"):
         model.explain(X[:, :3])
 
 
@@ -226,5 +226,7 @@ def test_training_on_detections_without_crops_says_so(cbm, tmp_path):
     shutil.copytree(SAMPLE_STORE, tmp_path / "store", ignore=shutil.ignore_patterns("crops-*"))
     assert (
         "without crops"
-        in cbm("train", "--out", tmp_path, "--nec", 1, "--set", "train.epochs=1").err
+        in cbm(
+            "train", "--out", tmp_path, "--method=vlg-cbm", "--nec=1", "--set=train.epochs=1"
+        ).err
     )

@@ -12,7 +12,7 @@ from cbm_jax import CbmError, CbmWarning, evaluate, fit, load_data
 from cbm_jax.data.table import Table
 from cbm_jax.io.store.store import Store
 from cbm_jax.methods import vlg
-from cbm_jax.metrics import ranking
+from cbm_jax.metrics import concepts as ranking
 from cbm_jax.runs.reopening import SAMPLE_STORE
 from cbm_jax.training import train
 

@@ -5,18 +5,24 @@ from dataclasses import replace
 import numpy as np
 
 from cbm_jax import progress
-from cbm_jax.analyses.audit.concepts import detector_quality, judge_concepts, label_source
+from cbm_jax.analyses.audit.concepts import (
+    detector_quality,
+    judge_concepts,
+    label_source,
+    leakage,
+    sole_concepts,
+)
 from cbm_jax.analyses.audit.controls import Correct, beside_controls
+from cbm_jax.analyses.audit.hiding import hiding_test
 from cbm_jax.analyses.audit.results import Audit
 from cbm_jax.analyses.audit.verdict import verdict
-from cbm_jax.analyses.hiding import hiding_test
 from cbm_jax.data.concept_labels import Annotations, MatchedLabels
 from cbm_jax.data.data import ConceptData
-from cbm_jax.data.data_splits import Splits
 from cbm_jax.data.names import concept_key
+from cbm_jax.data.splits import Splits
 from cbm_jax.methods import METHODS
-from cbm_jax.methods.experiment import Experiment
-from cbm_jax.models.base import Model
+from cbm_jax.methods.fitting import Experiment, trial_of
+from cbm_jax.models.model import Model
 
 
 def audit_model(
@@ -35,10 +41,10 @@ def audit_model(
         hide_in_photos: hide concepts' places in the photos, rather than in a model's tokens.
         random: the random baseline's results on the test images, if it has been fitted already.
     """
-    splits.train.require_one_class("The audit")
+    splits.train.task.require_one_class("The audit")
     experiment, splits = Experiment.of(model), splits.with_classes(model.classes)
     judged = (judged or splits).with_classes(model.classes)
-    trial, test = experiment.trial(splits), splits.require_test()
+    trial, test = trial_of(model, splits), splits.require_test()
     experiment.require_needs(trial.train)
     held_out = [experiment.trial(judged).val, judged.require_test()]
     # A detector has often skipped the test images, and only its boxes place a pooled concept.
@@ -61,8 +67,9 @@ def audit_model(
     counts = list(zip(model.classes, np.count_nonzero(weight, axis=1).tolist(), strict=True))
     result = Audit(
         method=experiment.method,
-        nec=int(key) if key.isdecimal() else None,
+        nec=model.classifiers[key].nec,
         classifier=key,
+        title=model.classifiers[key].title,
         ncc=model.measure(test.with_(truth=None)).figures().get("ncc"),
         anec=accuracies,
         labels=label_source(judges, labels, held_out),
@@ -74,6 +81,8 @@ def audit_model(
         can_locate=model.can_locate,
         label_source=model.provenance.label_source,
         hiding=hiding,
+        leakage=None if by_detector else leakage(model, trial_of(model, judged), held_out[1]),
+        sole_concepts=list(sole_concepts(model, held_out)) if has_concepts else [],
     )
     return replace(result, verdict=verdict(result))
 

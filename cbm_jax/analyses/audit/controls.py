@@ -10,7 +10,7 @@ from cbm_jax.data.data import ConceptData
 from cbm_jax.methods import METHODS
 from cbm_jax.methods.base import Trial
 from cbm_jax.metrics.leakage import bootstrap_intervals
-from cbm_jax.models.base import Model
+from cbm_jax.models.model import Model
 
 Correct = Mapping[str, np.ndarray]
 """By classifier, whether it is right about each test image."""
@@ -25,12 +25,14 @@ def beside_controls(
     layer. That is not fitted again if its results are given as `random`.
     """
     correct: dict[str, Correct] = {"model": correct_decisions(model, test)}
-    if model.heads:
-        correct["random"] = random or correct_decisions(random_like(model, trial), test)
+    if not random and (random_model := random_like(model, trial)):
+        random = correct_decisions(random_model, test)
+    if random:
+        correct["random"] = random
     for name, fit in METHODS[trial.method].controls.items():
         with prefixed_warnings("Control"):
             if draft := fit(trial):
-                correct[name] = correct_decisions(draft.finish(trial), test)
+                correct[name] = correct_decisions(trial.finish(draft), test)
     return compare_accuracies(correct, model.classifier_key(), trial.seed)
 
 

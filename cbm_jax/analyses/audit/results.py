@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from cbm_jax.analyses.hiding import HidingTest
+from cbm_jax.analyses.audit.hiding import HidingTest
 from cbm_jax.data.origin import Json
 from cbm_jax.metrics.leakage import Verdict
 
@@ -75,6 +75,33 @@ class DetectorQuality:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Leakage:
+    """What the scores say beyond their concepts, by the test images' true labels.
+
+    Attributes:
+        ctl: the information that a score has about the class, beyond what its true label has.
+        icl: likewise about another concept. Both are means over the 100 most used concepts.
+        on_true_concepts: the accuracy of a head that is fitted on true labels, and is given them.
+        on_predicted_concepts: that of the same head, given the model's probabilities instead. This
+            is the true-concept test. It needs true labels of the training images.
+    """
+
+    ctl: float
+    icl: float
+    on_true_concepts: float | None = None
+    on_predicted_concepts: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SoleConcept:
+    """A `concept` that gives the class `label` this `share` of its lead over its usual logit."""
+
+    concept: str
+    label: Any
+    share: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class Audit:
     """The result of `audit`.
 
@@ -82,6 +109,7 @@ class Audit:
         verdict: the findings in plain sentences.
         nec: of the head that was audited, or `None` for a gated model.
         classifier: that NEC as text, or the level of a gated model.
+        title: what that classifier is shown as.
         ncc: the mean number of concepts that make up 95% of a head's decision.
         anec: by classifier, the accuracy of the `"model"` and of each control.
         concepts: a finding for each concept.
@@ -91,12 +119,15 @@ class Audit:
         can_locate: whether the model has maps of where its concepts are.
         label_source: what the concept layer learnt from: a value of `train.labels`, or `"given"`.
         hiding: whether hiding a concept's place lowers its score most, if that was tested.
+        leakage: what the scores say beyond their concepts, if there are true labels to tell.
+        sole_concepts: those that decide a class almost alone, as a shortcut would.
     """
 
     verdict: list[str] = field(default_factory=list)
     method: str
     nec: int | None
     classifier: str
+    title: str = ""
     ncc: float | None
     anec: dict[str, dict[str, ComparedAccuracy]] = field(repr=False)
     labels: LabelSource | None
@@ -108,6 +139,8 @@ class Audit:
     can_locate: bool = False
     label_source: str | None = None
     hiding: HidingTest | None = None
+    leakage: Leakage | None = None
+    sole_concepts: list[SoleConcept] = field(default_factory=list)
 
     def to_json(self) -> Json:
         content = asdict(self)

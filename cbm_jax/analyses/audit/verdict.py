@@ -1,16 +1,17 @@
-"""An audit's findings in plain sentences."""
+"""An audit's findings in plain sentences, what to try next, and its tables."""
 
 from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
+from rich.console import Group, RenderableType
+from rich.text import Text
 
-from cbm_jax.analyses.audit.advice import what_to_try
 from cbm_jax.analyses.audit.results import Audit, ComparedAccuracy, ConceptFinding
+from cbm_jax.drawing import percent, plain_table
 from cbm_jax.errors import argument, some
 
 _MOSTLY_CLASS = 0.8
-_LEVELS = {"high": "From the whole image,", "low": "From the patches,"}
 _CONTROLS = {
     "random": "a random concept layer",
     "random_texts": "the same gates on random texts",
@@ -22,25 +23,33 @@ _FINDINGS = {
     "class detector": "Class detectors follow the class and not the picture. That is true of",
     "no signal": "Some follow neither their labels nor the class. That is true of",
 }
+_MOST_STEPS = 3
+_TITLES = {
+    "random": "random CBL",
+    "control": "shuffled labels",
+    "random_texts": "random texts",
+    "class_lists": "class lists",
+}
 
 
 def verdict(audit: Audit) -> list[str]:
-    accuracy = on_accuracy(audit.anec[audit.classifier], audit.classifier)
+    accuracy = on_accuracy(audit.anec[audit.classifier], audit.classifier, audit.title)
     return [
         *accuracy,
         *_on_concepts(audit),
+        *_on_leaks(audit),
         *_on_places(audit),
         *_on_heads(audit),
         what_to_try(audit),
     ]
 
 
-def on_accuracy(row: dict[str, ComparedAccuracy], key: str) -> Iterator[str]:
+def on_accuracy(row: dict[str, ComparedAccuracy], key: str, title: str = "") -> Iterator[str]:
     """Sentences that compare the model's accuracy with its controls'.
 
     `row` has the model and its controls at the classifier `key`.
     """
-    where = f"At NEC {key}" if key.isdecimal() else _LEVELS[key]
+    where = f"At NEC {key}" if key.isdecimal() else f"From the {title},"
     for name, control in row.items():
         if name not in ("model", "control"):
             yield f"{where} the model is {_beside(name, control, key)}."
@@ -78,7 +87,8 @@ def _on_concepts(audit: Audit) -> Iterator[str]:
         weight = f"{sum(concept.weight_share for concept in found):.0%} of the head's weight"
         return found, f"{len(found)} of {len(concepts)} concepts, which carry {weight}"
 
-    if variances := [c.class_variance for c in concepts if c.class_variance is not None]:
+    variances = [c.class_variance for c in concepts if c.class_variance is not None]
+    if variances and audit.leakage is None:  # CTL says more
         most = sum(variance > _MOSTLY_CLASS for variance in variances)
         yield (
             f"An image's class explains {np.median(variances):.0%} of the variance of a typical "
@@ -105,6 +115,28 @@ def _on_concepts(audit: Audit) -> Iterator[str]:
         yield "The detector was told each image's class, so its labels leak the class."
 
 
+def _on_leaks(audit: Audit) -> Iterator[str]:
+    if found := audit.leakage:
+        yield (
+            f"Beyond its true label, a score tells {found.ctl:.1%} of the information in the class "
+            f"(CTL), and {found.icl:.1%} of that in another concept (ICL). Without a leak both are "
+            "about 0."
+        )
+    if found and found.on_true_concepts is not None:
+        yield (
+            f"A head that is fitted on the true concepts is right {found.on_true_concepts:.1%} of "
+            f"the time with those, and {found.on_predicted_concepts:.1%} with the model's "
+            "probabilities. Far less would mean that the concepts are not what they are called."
+        )
+    if sole := sorted(audit.sole_concepts, key=lambda each: -each.share):
+        named = [f"“{each.concept}” for {each.label} ({each.share:.0%})" for each in sole[:8]]
+        more = f", and {len(sole) - 8} more" * (len(sole) > 8)
+        yield (
+            f"One concept decides a class almost alone: {', '.join(named)}{more}. Check that it is "
+            "no shortcut, and ban it if it is."
+        )
+
+
 def _on_places(audit: Audit) -> Iterator[str]:
     if (test := audit.hiding) is None:
         return
@@ -124,7 +156,7 @@ def _why_undecided(concept: ConceptFinding) -> str:
 
 
 def _on_heads(audit: Audit) -> Iterator[str]:
-    if audit.ncc is None:
+    if audit.nec is None:
         return
     counts = [count for _, count in audit.weights_by_class]
     yield (
@@ -136,3 +168,66 @@ def _on_heads(audit: Audit) -> Iterator[str]:
             f"No concept is used for {some(bare, 8)}, which is predicted when no other class fits. "
             f"To give every class concepts, train with {argument('head.per_class', True)}."
         )
+
+
+def what_to_try(audit: Audit) -> str:
+    """Advice on what to change, the most pressing first."""
+    steps = list(_steps(audit))[:_MOST_STEPS] or [
+        "explain a few photos, and check the reasons by eye"
+    ]
+    return f"What to try next: {'; or '.join(steps)}."
+
+
+def _steps(audit: Audit) -> Iterator[str]:
+    controls, located = audit.anec[audit.classifier], argument("method", "located-cbm")
+    is_from_detector = audit.label_source == "detector"
+    is_judged_by_people = audit.labels is not None and audit.labels.model is None
+    weight = dict.fromkeys(("concept", "class detector", "no signal", "undecided"), 0.0)
+    for finding in audit.concepts:
+        weight[finding.verdict] += finding.weight_share
+
+    if not audit.has_concepts:
+        yield "audit a method that has named concepts, as this one is a baseline"
+        return
+    if _fails_to_beat(controls.get("random") or controls.get("random_texts")):
+        yield "write concepts that tell the classes apart, as random ones are as accurate"
+    if is_from_detector and _fails_to_beat(controls.get("class_lists")):
+        yield f"train with {located}, as the detector adds no accuracy to the class lists"
+    elif not audit.can_locate and weight["class detector"] > weight["concept"]:
+        yield f"train with {located}, as most of the weight is on class detectors"
+    elif audit.label_source == "combined" and weight["class detector"] > weight["concept"]:
+        yield f"keep the class out of the labels with {argument('train.labels', 'class-blind')}"
+    if audit.hiding and not audit.hiding.passed:
+        if audit.can_locate:
+            yield f"let a concept see only its own place with {argument('train.context', 0)}"
+        else:
+            yield "do not read the reasons as being about the detector's boxes"
+    if not is_judged_by_people:
+        yield f"label the concepts of some test images, and audit with {argument('truth', 'PATH')}"
+    elif weight["undecided"] > 0.5:
+        yield "label more test images, as most of the weight is on undecided concepts"
+    if weight["no signal"] > 0:
+        yield "ban the concepts that follow neither their labels nor the class"
+
+
+def _fails_to_beat(control: ComparedAccuracy | None) -> bool:
+    return bool(control and control.gap_interval and control.gap_interval[0] <= 0)
+
+
+def audit_table(audit: Audit) -> Group:
+    names = list(dict.fromkeys(name for row in audit.anec.values() for name in row))
+    table = plain_table("NEC" if audit.nec else "level", *(_TITLES.get(n, n) for n in names))
+    for key, row in audit.anec.items():
+        table.add_row(key, *(_accuracy(row[n], key) if n in row else "not reached" for n in names))
+    parts: list[RenderableType] = [Text("Test accuracy, with 95% intervals", "bold"), table, Text()]
+    if audit.detector:
+        table = plain_table("threshold", "precision", "recall")
+        for found in audit.detector:
+            table.add_row(f"{found.threshold:g}", percent(found.precision), percent(found.recall))
+        parts += [Text("The detector against the true labels", "bold"), table, Text()]
+    return Group(*parts, *(Text(f"• {sentence}") for sentence in audit.verdict))
+
+
+def _accuracy(found: ComparedAccuracy, key: str) -> str:
+    low, high = found.interval
+    return f"{found.accuracy:.2%} ({100 * low:.1f}–{100 * high:.1f}){at(found, key)}"

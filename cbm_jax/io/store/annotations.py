@@ -6,10 +6,9 @@ from functools import cache, lru_cache, partial
 import numpy as np
 from scipy.sparse import csr_array, vstack
 
-from cbm_jax.data.boxes import Boxes, iou
 from cbm_jax.data.concept_labels import MISSING, Annotations, ConceptLabels, Crops
 from cbm_jax.data.groups import ConceptGroup
-from cbm_jax.data.places import Places
+from cbm_jax.data.places import Boxes, Places, iou
 from cbm_jax.errors import CbmError
 from cbm_jax.io.store.entry import Entry
 

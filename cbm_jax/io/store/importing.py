@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from cbm_jax.data.checks import as_numbers, require_shape
+from cbm_jax.data.checks import as_labels, as_numbers, name_classes, require_shape
 from cbm_jax.data.data import ConceptData
-from cbm_jax.data.labels import as_labels, name_classes
 from cbm_jax.data.origin import Json
-from cbm_jax.data.splits import SPLITS, TEST_SHARE, rarest_label, stratified_holdout
+from cbm_jax.data.splits import SPLITS, TEST_SHARE, stratified_holdout
 from cbm_jax.data.table import Table
 from cbm_jax.data.targets import encode_targets, is_one_hot
 from cbm_jax.errors import CbmError, some
@@ -22,6 +21,7 @@ from cbm_jax.io.listing import divided_groups
 from cbm_jax.io.store.entry import Parts
 from cbm_jax.io.store.store import Store
 from cbm_jax.progress import Advance
+from cbm_jax.tasks.several_labels import rarest_label
 
 _INPUTS = ("X", "embeddings", "patches")
 _TEXTS = ("texts", "class_texts", "class_attributes")

@@ -8,9 +8,8 @@ import numpy as np
 from PIL import Image
 
 from cbm_jax.data.data import ConceptData
-from cbm_jax.data.data_splits import Splits
 from cbm_jax.data.origin import Origin
-from cbm_jax.data.splits import SPLITS
+from cbm_jax.data.splits import SPLITS, Splits, kept_together
 from cbm_jax.errors import CbmError, some, warn
 from cbm_jax.io.store.annotations import (
     StoredAnnotations,
@@ -75,8 +74,7 @@ def all_rows(sources: Sources) -> ConceptData:
     """Every row of the store, whatever its split, and whether or not it is readable."""
     store = sources.store
     groups = concept_groups(sources.truth) if sources.truth else []
-    has_names = isinstance(store.classes[0], str)
-    labels: Any = store.labels if has_names else np.array(store.classes)[store.labels]
+    labels: Any = np.array(store.classes)[store.labels]
     entries = {name: entry for name in _ARRAYS if (entry := getattr(sources, name))}
     if sources.features is sources.tokens:  # a store that a located model is only tested on
         del entries["features"]
@@ -102,6 +100,7 @@ def all_rows(sources: Sources) -> ConceptData:
         concept_parts=sources.parts.recipe["parts"] if sources.parts else {},
         places=sources.places and stored_places(sources.places),
         gallery=_StoreGallery(store),
+        source_units=_kept_together(store),
     )
     if (texts := sources.texts) is None:
         return data
@@ -112,6 +111,12 @@ def all_rows(sources: Sources) -> ConceptData:
         class_texts=np.array(texts.array("classes")) if has_class_texts else None,
         class_concepts=texts.recipe["class_concepts"],
     )
+
+
+def _kept_together(store: Store) -> np.ndarray | None:
+    """A number for each row, shared by the rows of one group and by the copies of one picture."""
+    digests = store.rows["digest"].to_numpy() if store.has_images else None
+    return kept_together(store.groups, digests)
 
 
 def _origin(entry: Entry) -> Origin:

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from cbm_jax import progress
-from cbm_jax.data.boxes import Boxes
 from cbm_jax.data.concept_labels import MISSING
 from cbm_jax.data.groups import ConceptGroup
 from cbm_jax.data.origin import Json
+from cbm_jax.data.places import Boxes
 from cbm_jax.errors import CbmError, some, warn
 from cbm_jax.io import cub
 from cbm_jax.io.columns import TableSettings

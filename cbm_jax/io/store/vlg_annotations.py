@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from cbm_jax import progress
-from cbm_jax.data.boxes import Boxes
 from cbm_jax.data.limits import MOST_LIST_BYTES
 from cbm_jax.data.names import concept_key, readable_class_name
 from cbm_jax.data.origin import Json
+from cbm_jax.data.places import Boxes
 from cbm_jax.errors import CbmError, some, warn
 from cbm_jax.io.concepts import ConceptSet, Vocabulary
 from cbm_jax.io.files import read_text

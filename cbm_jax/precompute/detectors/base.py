@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from cbm_jax.data.boxes import Boxes
+from cbm_jax.data.places import Boxes
 from cbm_jax.precompute.loading import describe
 
 

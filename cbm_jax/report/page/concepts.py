@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cbm_jax.data.boxes import Boxes
 from cbm_jax.data.origin import Json
-from cbm_jax.models.located import UNPLACED
+from cbm_jax.data.places import Boxes
+from cbm_jax.models.model import UNPLACED
 from cbm_jax.report.page.album import Album
 from cbm_jax.report.page.outcomes import as_lists
-from cbm_jax.report.page.sightings import places
 from cbm_jax.report.survey import EXAMPLES, Survey
 
 _MOST_DETAILED = 5000
@@ -62,13 +61,18 @@ def concept_content(survey: Survey, audit: Json | None, album: Album) -> Json:
     pictured = next((at for at, k in enumerate(order) if not album.add(rows[k], side)), len(order))
     if survey.model.can_locate:
         strips = _with_places(survey, strips, album)
+    named = sorted(set().union(*rows.values()))
+    labels = dict(zip(named, as_lists(survey, survey.test.source_labels[named]), strict=True))
     audited = {row["concept"]: row for row in (audit or {}).get("concepts", [])}
     return {
         "names": survey.concepts,
         "measures": list(_measures(survey, audited)),
         "verdicts": [audited.get(name, {}).get("verdict") for name in survey.concepts],
         "examples": {
-            k: {name: [_shown(survey, hit, album) for hit in hits] for name, hits in each.items()}
+            k: {
+                name: [_shown(survey, hit, album, labels) for hit in hits]
+                for name, hits in each.items()
+            }
             for k, each in strips.items()
         },
         "notes": list(_notes(survey, len(order), pictured)),
@@ -79,12 +83,10 @@ def _with_places(survey: Survey, strips: dict[int, Strips], album: Album) -> dic
     """In a concept's top images, the model's own point stands in place of the detector's boxes."""
     tops = {hit.row for each in strips.values() for hit in each["top"]}
     rows = sorted(tops & album.pictures.keys())
-    if not rows:
+    if not (places := rows and survey.model.places(survey.test.with_(rows=np.array(rows)))):
         return strips
-    (points, unplaced), position = (
-        places(survey, np.array(rows)),
-        {r: i for i, r in enumerate(rows)},
-    )
+    points, unplaced = places
+    position = {row: at for at, row in enumerate(rows)}
 
     def pointed(hit: Hit, concept: int) -> Hit:
         if hit.row not in position:
@@ -161,11 +163,10 @@ def _corners(boxes: Boxes | None, row: int) -> list[list[float]]:
     return [] if boxes is None else boxes.corners[boxes.row == row][:_MOST_BOXES].tolist()
 
 
-def _shown(survey: Survey, hit: Hit, album: Album) -> list:
+def _shown(survey: Survey, hit: Hit, album: Album, labels: dict[int, list[int]]) -> list:
     """Row, classes, score, boxes and any cause of no point: a list, as there can be 50,000."""
     boxes = []
     if picture := album.pictures.get(hit.row):
         corners = hit.boxes if hit.patch < 0 else [survey.patch_corners(picture.size)[hit.patch]]
         boxes = np.round(corners, 3).tolist()
-    (labels,) = as_lists(survey.test.source_labels[[hit.row]])
-    return [hit.row, labels, round(hit.score, 2), boxes, *filter(None, [hit.unplaced])]
+    return [hit.row, labels[hit.row], round(hit.score, 2), boxes, *filter(None, [hit.unplaced])]

@@ -2,15 +2,20 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
+from cbm_jax.analyses.faithfulness import true_values
+from cbm_jax.data.concept_labels import MISSING
+from cbm_jax.data.data import ConceptData
 from cbm_jax.data.origin import Json
 from cbm_jax.methods.labelled import RARE
-from cbm_jax.models.base import Model
-from cbm_jax.report.page import outcomes, replay, sightings
+from cbm_jax.models.model import UNPLACED
+from cbm_jax.report.page import outcomes, replay
 from cbm_jax.report.page.album import Album
 from cbm_jax.report.page.concepts import concept_content
-from cbm_jax.report.page.names import class_titles, head_phrase, image_titles
+from cbm_jax.report.page.names import class_titles, image_titles
 from cbm_jax.report.survey import Survey
-from cbm_jax.report.tables import LEVEL_NAMES
+from cbm_jax.tasks.explanation import UNFAMILIAR
 
 MOST_IMAGES = 500
 MODEL_NUMBERS = 1_200_000  # a number takes 16/3 bytes
@@ -18,37 +23,40 @@ IMAGE_NUMBERS = 900_000
 PICTURE_BYTES = 9_000_000
 _SIDE = 320
 _FEW_OF_A_CLASS = 10
-_TITLES = {"dense": "dense", **LEVEL_NAMES}
 
 
 def page_content(survey: Survey, audit: Json | None) -> Json:
     model, test, replayed = survey.model, survey.test, replay.replayable(survey, MODEL_NUMBERS)
-    per_image = replay.numbers_per_image(survey, replayed) + sightings.numbers_per_image(survey)
+    tables = (test.true_labels is not None) + 2 * model.can_locate  # with a byte in each cell
+    per_image = replay.numbers_per_image(survey, replayed) + tables * len(survey.concepts) // 4
     chosen = outcomes.spread(survey, min(MOST_IMAGES, max(1, IMAGE_NUMBERS // max(1, per_image))))
     rows = test.rows[chosen]
     album = Album(test.gallery, PICTURE_BYTES)
     all_pictured = album.add(rows.tolist(), _SIDE)
     concepts = concept_content(survey, audit, album)
     grid, names = survey.grid, image_titles([test.image_name(row) for row in rows.tolist()])
-    truths = outcomes.truths(test.encoded_labels[chosen])
+    y = test.encoded_labels[chosen]
+    unknown = [np.flatnonzero(row == MISSING).tolist() for row in y]
+    facts = zip(rows.tolist(), names, outcomes.as_lists(survey, y), unknown, strict=True)
     return {
         "metrics": survey.metrics,
         "classes": class_titles(model.classes),
         "classSizes": test.class_members().sum(axis=0).tolist(),
         "concepts": concepts,
         "groups": [
-            {"name": name, "members": members, "values": values}
-            for name, members, values in model.group_layout
+            {"name": each.name, "members": each.positions(model.concepts), "values": each.values}
+            for each in model.names.groups
         ],
         "hasProbabilities": model.has_probabilities,
-        "scoreMeaning": _score_meaning(model),
+        "scoreMeaning": model.wording.score,
+        "task": {"noun": model.task.noun, "score": model.task.score},
         "main": survey.main,
         "heads": [
             {
                 "key": key,
-                "title": _TITLES.get(key, key).capitalize(),
-                "phrase": head_phrase(key),
-                "predicted": outcomes.as_lists(predicted[chosen]),
+                "title": key if key.isdecimal() else survey.classifiers[key].title.capitalize(),
+                "phrase": survey.classifiers[key].phrase,
+                "predicted": outcomes.as_lists(survey, predicted[chosen]),
                 **outcomes.tallies(survey, predicted),
                 **replay.classifier(survey, key, rows, key in replayed),
             }
@@ -57,11 +65,12 @@ def page_content(survey: Survey, audit: Json | None) -> Json:
         **replay.model_inputs(survey, rows, replayed),
         "shownWeights": replay.SHOWN_WEIGHTS,
         "grid": grid,
-        "images": [
-            {"row": row, "id": name, **truth}
-            for row, name, truth in zip(rows.tolist(), names, truths, strict=True)
-        ],
-        **sightings.sightings(survey, rows),
+        "images": [dict(zip(("row", "id", "labels", "unknown"), f, strict=True)) for f in facts],
+        "unfamiliar": {
+            "images": model.familiarity and model.unfamiliar(test[chosen]).tolist(),
+            "text": UNFAMILIAR,
+        },
+        **_sightings(survey, test[chosen]),
         "handful": _FEW_OF_A_CLASS,
         "rare": RARE,
         "pictures": {
@@ -74,14 +83,19 @@ def page_content(survey: Survey, audit: Json | None) -> Json:
     }
 
 
-def _score_meaning(model: Model) -> str:
-    if not model.heads:
-        return "A score is the similarity that the concept's gate lets through."
-    if model.provenance.settings.get("head", {}).get("positive_evidence"):
-        return "A score is 0 unless the model sees the concept."
-    if model.can_locate:
-        return "A score is positive if the model thinks that the concept is more likely than not."
-    return "A score is 0 for the average training image, and higher the more the concept is seen."
+def _sightings(survey: Survey, data: ConceptData) -> Json:
+    """Tables of images × concepts, with a byte in each cell: the true labels, and the places."""
+    tables: Json = {"truth": None, "places": None}
+    if (truth := true_values(survey.model, data)) is not None:
+        others = len(survey.concepts) - truth.shape[1]  # those of its coarser classifiers
+        truth = np.pad(truth, ((0, 0), (others, 0)), constant_values=MISSING)
+        tables["truth"] = replay.packed(truth, "i1")
+    if survey.model.can_locate and (places := survey.model.places(data)):
+        points, unplaced = places
+        percents = np.round(100 * points)
+        percents[unplaced > 0] = -unplaced[unplaced > 0, None]  # the cause stands in their place
+        tables["places"] = {"percents": replay.packed(percents, "i1"), "causes": UNPLACED}
+    return tables
 
 
 def _image_notes(shown: int, total: int, all_pictured: bool) -> Iterator[str]:

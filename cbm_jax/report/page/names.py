@@ -6,17 +6,9 @@ from pathlib import PurePath, PureWindowsPath
 from typing import Any
 
 from cbm_jax.data.names import readable_class_name, tidy
-from cbm_jax.report.tables import LEVEL_NAMES
 
 _PREFIXED = re.compile(r"(\w{2,}:)?(.*)", re.DOTALL)
 _NUMBERED = re.compile(r"\d+[._ -]")
-
-
-def head_phrase(key: str) -> str:
-    """The words that say which head a figure is of, as in "accuracy at NEC 5"."""
-    if key.isdecimal():
-        return f"at NEC {key}"
-    return f"from the {LEVEL_NAMES[key]}" if key in LEVEL_NAMES else "in the dense head"
 
 
 def class_titles(classes: list[Any]) -> list[str]:

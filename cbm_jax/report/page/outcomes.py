@@ -12,17 +12,10 @@ from cbm_jax.report.survey import Survey
 _CONFUSIONS = 5
 
 
-def as_lists(encoded: np.ndarray) -> list[list[int]]:
-    """From a class for each image, or from images × labels with 1 where a label is present."""
-    if encoded.ndim == 1:
-        return encoded[:, None].tolist()
-    return [np.flatnonzero(row == 1).tolist() for row in encoded]
-
-
-def truths(encoded: np.ndarray) -> list[Json]:
-    """For each image its true `labels`, and those that are `unknown`."""
-    unknown = as_lists((encoded == MISSING).reshape(len(encoded), -1))
-    return [{"labels": a, "unknown": b} for a, b in zip(as_lists(encoded), unknown, strict=True)]
+def as_lists(survey: Survey, encoded: np.ndarray) -> list[list[int]]:
+    """For each image, the classes that its encoded labels or decisions give it."""
+    members = survey.model.task.members(encoded, len(survey.model.classes))
+    return [row.tolist() for row in np.split(members.indices, members.indptr[1:-1])]
 
 
 def spread(survey: Survey, count: int) -> np.ndarray:
@@ -40,19 +33,20 @@ def spread(survey: Survey, count: int) -> np.ndarray:
 def tallies(survey: Survey, predicted: np.ndarray) -> Json:
     """For each class, how many of its images were `right`, and how it goes wrong.
 
-    With one class an image, that is its commonest `confusions`, each `[guess, count]`. With
-    several labels, it is the number of `falseAlarms`: images that get the label and lack it.
+    `falseAlarms` counts the images that get it and lack it. `confusions` are what its missed images
+    most often get in its place, each as `[guess, count]`.
     """
-    y, classes = survey.test.encoded_labels, len(survey.model.classes)
-    if survey.model.multilabel:
-        counts = (((predicted == 1) & (y == truth)).sum(axis=0).tolist() for truth in (1, 0))
-        return dict(zip(("right", "falseAlarms"), counts, strict=True))
-    wrong = predicted != y
-    pairs, sizes = np.unique(np.column_stack([y, predicted])[wrong], axis=0, return_counts=True)
-    commonest: list[list[list[int]]] = [[] for _ in range(classes)]
-    for at in np.argsort(-sizes, kind="stable"):
-        commonest[pairs[at, 0]].append([int(pairs[at, 1]), int(sizes[at])])
+    task, y, classes = survey.model.task, survey.test.encoded_labels, len(survey.model.classes)
+    truth, found = task.members(y, classes), task.members(predicted, classes)
+    is_known = (y != MISSING).reshape(len(y), -1)
+    right, mistaken = truth * found, found * is_known - truth * found
+    taken_for = ((truth - right).T @ mistaken).toarray()
+    commonest = np.argsort(-taken_for, axis=1, kind="stable")[:, :_CONFUSIONS].tolist()
     return {
-        "right": np.bincount(y[~wrong], minlength=classes).tolist(),
-        "confusions": [guesses[:_CONFUSIONS] for guesses in commonest],
+        "right": right.sum(axis=0).tolist(),
+        "falseAlarms": mistaken.sum(axis=0).tolist(),
+        "confusions": [
+            [[guess, counts[guess]] for guess in guesses if counts[guess]]
+            for guesses, counts in zip(commonest, taken_for.tolist(), strict=True)
+        ],
     }

@@ -7,12 +7,10 @@ from markupsafe import Markup
 
 from cbm_jax.analyses.corrections import Corrections
 from cbm_jax.data.origin import Json
-from cbm_jax.report.caveats import HANDFUL
-from cbm_jax.report.page import summary
+from cbm_jax.report.page import overview
 from cbm_jax.report.page.content import page_content
-from cbm_jax.report.page.head_figures import head_figures
 from cbm_jax.report.page.names import without_folders
-from cbm_jax.report.page.opening import opening, switch_name
+from cbm_jax.report.results import HANDFUL
 from cbm_jax.report.survey import Survey
 
 # In this order: the scripts share one scope.
@@ -29,21 +27,24 @@ def render(name: str, survey: Survey, audit: Json | None, corrections: Correctio
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    overviews = {
+        key: overview.Overview.of(survey, key, audit is not None) for key in survey.classifiers
+    }
+    charted = {
+        "corrections": corrections,
+        "reliability": {key: each.reliability for key, each in overviews.items()},
+    }
     return environment.from_string(_read("template.html")).render(
         name=name,
         metrics=survey.metrics,
-        openings={key: opening(survey, key, audit is not None) for key in survey.classifiers},
-        switch_name=switch_name(survey),
+        model=survey.model,
         handful=HANDFUL,
-        tables=summary.tables(survey.metrics),
-        summaries={
-            key: summary.head_summary(survey, key, figures)
-            for key, figures in head_figures(survey).items()
-        },
-        facts=summary.facts(survey),
-        settings=summary.settings(survey.model.provenance),
+        overviews=overviews,
+        tables=overview.tables(survey),
+        facts=overview.facts(survey),
+        settings=overview.settings(survey.model.provenance),
         verdict=_verdict(audit) if audit else [],
-        content=page_content(survey, audit) | {"corrections": corrections},
+        content=page_content(survey, audit) | charted,
         styles=[Markup(_read(f"styles/{file}.css")) for file in _STYLES],
         scripts=[Markup(_read(f"scripts/{file}.js")) for file in _SCRIPTS],
     )

@@ -4,16 +4,16 @@ A classifier too large for the page keeps its largest weights, for show, and Pyt
 """
 
 import base64
-import math
 from typing import Any
 
+import jax
 import numpy as np
 from scipy.sparse import csr_array
 
 from cbm_jax.data.origin import Json
 from cbm_jax.metrics.decisions import keep_largest
-from cbm_jax.models.explanation import Explanation, GatedExplanation, MultilabelExplanation
 from cbm_jax.report.survey import Survey
+from cbm_jax.tasks.explanation import Explanation
 
 SHOWN_WEIGHTS = 30
 _SHOWN_CLASSES = 5
@@ -24,38 +24,31 @@ _NUMBERS_IN_A_NAME = 8  # by the room that they take
 
 def replayable(survey: Survey, budget: int) -> list[str]:
     """The classifiers that fit in `budget` numbers: first the main one, after any that it needs."""
-    first = filter(None, (survey.classifiers[survey.main].depends_on, survey.main))
-    kept = []
-    for key in dict.fromkeys([*first, *survey.classifiers]):
-        (weight, _), _, gate_draws, *_ = survey.classifiers[key]
+    classifiers, kept = survey.classifiers, list[str]()
+    needed = set(classifiers[survey.main].inputs)
+    first = [key for key, each in classifiers.items() if set(each.inputs) < needed]
+    for key in dict.fromkeys([*first, survey.main, *classifiers]):
+        weight = classifiers[key].linear.weight
         budget -= min(weight.size, 2 * int(np.count_nonzero(weight)))
-        budget -= math.prod(gate_draws or [0]) * weight.shape[1]  # the gates' thresholds
-        if budget >= 0:
-            kept.append(key)
+        of_one, of_two = (_size(survey, [*kept, key], images) for images in (1, 2))
+        if not of_one or 2 * of_one - of_two > budget:  # that is what no image has a part in
+            break
+        kept.append(key)
     return kept
 
 
 def numbers_per_image(survey: Survey, replayed: list[str]) -> int:
-    """How many numbers the page must hold for each image.
-
-    Heads share one set of scores. A level that is not replayed has its open gates' names.
-    """
-    shared, of_levels = 0, 0
-    for key, ((weight, _), _, gate_draws, *_) in survey.classifiers.items():
-        if gate_draws:
-            a_patch = 2 * weight.shape[1] if key in replayed else _SHOWN_NAMES * _NUMBERS_IN_A_NAME
-            of_levels += gate_draws[1] * a_patch
-        elif key in replayed:
-            shared = weight.shape[1]
-    return shared + of_levels
+    """How many numbers the page holds for each image. A recorded decision has names instead."""
+    recorded = len(survey.classifiers) > len(replayed)
+    names = recorded * (survey.grid or 0) ** 2 * _SHOWN_NAMES * _NUMBERS_IN_A_NAME
+    return names + (_size(survey, replayed, 2) - _size(survey, replayed, 1) if replayed else 0)
 
 
 def classifier(survey: Survey, key: str, rows: np.ndarray, is_replayed: bool) -> Json:
-    chosen = survey.classifiers[key]
-    weight, bias = chosen.linear
+    weight, bias = survey.classifiers[key].linear
     return {
-        "first": chosen.first,
-        "thresholds": None if chosen.thresholds is None else packed(chosen.thresholds),
+        "first": survey.classifiers[key].first,
+        "calibration": {k: packed(v) for k, v in survey.model.calibration(key)._asdict().items()},
         "weights": _matrix(weight if is_replayed else keep_largest(weight, SHOWN_WEIGHTS)),
         "bias": packed(bias),
         "recorded": None if is_replayed else _recorded(survey, key, rows),
@@ -75,42 +68,35 @@ def model_inputs(survey: Survey, rows: np.ndarray, replayed: list[str]) -> Json:
     return encoded(survey.model.replay(survey.test.with_(rows=rows), replayed)) if replayed else {}
 
 
+def _size(survey: Survey, keys: list[str], images: int) -> int:
+    """How many numbers it takes to replay so many images."""
+    held = survey.model.replay(survey.test[[0] * images], keys)
+    return sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(held))
+
+
 def _recorded(survey: Survey, key: str, rows: np.ndarray) -> list[Json]:
     """Decisions made here, which `decide` in `scripts/model.js` gives in place of its own."""
-    model, arguments, head = survey.model, survey.arguments(key, rows), survey.classifiers[key]
-    names = survey.concepts[head.first : head.first + head.linear.weight.shape[1]]
-    index = {name: head.first + at for at, name in enumerate(names)}
-    margins = model.logits(**arguments) - (0 if head.thresholds is None else head.thresholds)
-    probabilities = model.predict_proba(**arguments).astype(float)
-    truths, decisions = survey.test.with_(rows=rows).encoded_labels, []
-    for at, why in enumerate(model.explain(**arguments)):
+    model, head, data = survey.model, survey.classifiers[key], survey.test.with_(rows=rows)
+    inputs, decisions = model.inputs(data, key), []
+    index = {name: head.first + at for at, name in enumerate(survey.concepts[head.columns])}
+    position = {label: at for at, label in enumerate(model.classes)}
+    margins = model.logits(inputs) - np.asarray(model.calibration(key).thresholds)
+    probabilities = model.predict_proba(inputs).astype(float)
+    predicted = model.task.members(model.task.decide(margins), len(position))
+    is_wrong = (predicted != data.class_members()).toarray()
+    for at, why in enumerate(model.explain(inputs)):
         order = np.argsort(-margins[at], kind="stable").tolist()
-        explained: dict[int, Explanation] = {order[0]: why}
-        if isinstance(why, MultilabelExplanation):
-            labels = _labels_to_explain(order, margins[at] > 0, truths[at])
-            explained = {label: why.each[label] for label in labels}
-        shown = {*order[:_SHOWN_CLASSES], *explained}
+        each = {position[one.label]: one for one, _ in why.itemised()}
+        wanted = sorted((c for c in order if c in each), key=lambda c: not is_wrong[at, c])
+        shown = {*order[:_SHOWN_CLASSES], *wanted[:_SHOWN_CLASSES]}
         decision: Json = {
             "ranking": [
                 {"label": c, "probability": probabilities[at, c]} for c in order if c in shown
             ],
-            "explanations": [_terms(label, each, index) for label, each in explained.items()],
+            "explanations": [_terms(c, each[c], index) for c in wanted[:_SHOWN_CLASSES]],
         }
-        if isinstance(why, GatedExplanation):
-            decision["gates"] = {
-                "uncertainty": why.uncertainty,
-                "image": _first_names(why.active),
-                "patches": [_first_names(patch) for patch in why.patches],
-            }
-        decisions.append(decision)
+        decisions.append(decision | why.for_page(_SHOWN_NAMES))
     return decisions
-
-
-def _labels_to_explain(order: list[int], predicted: np.ndarray, truth: np.ndarray) -> list[int]:
-    """A few of an image's labels: the missed ones, the false alarms, and then the likeliest."""
-    mistakes = (~predicted & (truth == 1), predicted & (truth == 0))
-    wrong = [label for mask in mistakes for label in np.flatnonzero(mask).tolist()]
-    return list(dict.fromkeys([*wrong, *order]))[:_SHOWN_CLASSES]
 
 
 def _terms(label: int, why: Explanation, index: dict[str, int]) -> Json:
@@ -118,12 +104,8 @@ def _terms(label: int, why: Explanation, index: dict[str, int]) -> Json:
         {name: getattr(reason, name) for name in _OF_A_REASON} | {"concept": index[reason.concept]}
         for reason in why.reasons
     ]
-    totals = {"unlisted": why.remainder, "bias": why.bias, "logit": why.logit}
-    return {"label": label, "terms": terms, **totals}
-
-
-def _first_names(names: tuple[str, ...]) -> Json:
-    return {"names": names[:_SHOWN_NAMES], "count": len(names)}
+    totals = {"unlisted": why.remainder, "residual": why.residual, "bias": why.bias}
+    return {"label": label, "terms": terms, "logit": why.logit, **totals}
 
 
 def _matrix(matrix: np.ndarray) -> Json:

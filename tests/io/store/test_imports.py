@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 
 from cbm_jax import CbmError, elastic_net_path
 from cbm_jax.data import limits
-from cbm_jax.data.boxes import Boxes
+from cbm_jax.data.places import Boxes
 from cbm_jax.io.arrays import read_array, read_bundle
 from cbm_jax.io.concepts import read_concepts
 from cbm_jax.io.images import open_image

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from cbm_jax import CbmError, load_data
-from cbm_jax.data.boxes import Boxes
+from cbm_jax.data.places import Boxes
 from cbm_jax.io.store.annotations import read_crops, read_labels
 from cbm_jax.io.store.dataset import find_sources
 from cbm_jax.io.store.entry import PlannedEntry
@@ -132,12 +132,12 @@ def test_damage_and_newer_formats_get_a_clear_message(tmp_path, planted_store):
 def test_validation_is_stratified_seeded_and_apart_from_training(planted_store):
     splits = load_data(planted_store)
     (train, val), (_, again), (_, other) = (splits.for_training(seed) for seed in (0, 0, 1))
-    assert np.bincount(val.labels).tolist() == [10] * 4
+    assert np.bincount(val.class_indices).tolist() == [10] * 4
     assert sorted([*train.rows, *val.rows]) == list(range(400))
     assert val.rows.tolist() == again.rows.tolist() != other.rows.tolist()
     folds = [splits.for_training(fold=(i, 5))[1] for i in range(5)]
     assert sorted(row for fold in folds for row in fold.rows) == list(range(400))
-    assert all(np.bincount(fold.labels).tolist() == [20] * 4 for fold in folds)
+    assert all(np.bincount(fold.class_indices).tolist() == [20] * 4 for fold in folds)
 
 
 def boxes(*items):

@@ -22,6 +22,7 @@ const CHOICES = {
   on: severalOf(positionIn(concepts.names)),
   off: severalOf(positionIn(concepts.names)),
   why: positionIn(classes),
+  versus: positionIn(classes),
   patch: positionIn(range((content.grid ?? 0) ** 2)),
   open: severalOf(oneOf(["remainder", "gates"])),
   order: oneOf(["name", "best", "worst"]),

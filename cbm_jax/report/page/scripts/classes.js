@@ -56,7 +56,7 @@ function classDetail(head, label) {
             images.some((image) => image.labels.includes(label)) &&
               el("a", gallery, "See its images"),
           ),
-          head.confusions && confusions(head, label),
+          task.hasRivals && confusions(head, label),
         ]
       : quiet(`The test split has no image of this ${task.noun}.`),
     el(

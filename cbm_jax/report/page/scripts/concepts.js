@@ -37,7 +37,7 @@ function strip(title, hits) {
 
 function conceptDetail(head, k) {
   const [verdict, examples] = [concepts.verdicts[k], concepts.examples[k]];
-  const level = isGated && levelOf(k);
+  const level = family.homeOf(k);
   head = level || head;
   const measure = ({ title, meaning, digits, values }) =>
     el(
@@ -61,12 +61,7 @@ function conceptDetail(head, k) {
       isRare(k) && tag(`Learnt from only ${counted(positives[k], "image")}`, "bad"),
       verdict && tag(`Audit: ${VERDICTS[verdict]}`, VERDICT_TAGS[verdict]),
     ),
-    strip(
-      isGated
-        ? `Most similar test ${level.key === "low" ? "patches" : "images"}`
-        : "The test images that score highest",
-      examples?.top,
-    ),
+    strip(family.topImages(level), examples?.top),
     strip("The detector's most confident boxes", examples?.detected),
     el(
       "h3",
@@ -97,7 +92,7 @@ function conceptsView(section) {
 
   function aside(head, k) {
     if (auc && ["best", "worst"].includes(state.order)) return auc[k]?.toFixed(3) ?? "none";
-    if (isGated) return levelOf(k).title.toLowerCase();
+    if (family.homeOf(k)) return family.homeOf(k).title.toLowerCase();
     const users = usage(head).count[k];
     return users ? counted(users, task.noun, task.nouns) : "unused";
   }

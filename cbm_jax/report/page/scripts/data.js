@@ -51,12 +51,12 @@ const heads = content.heads.map((head) => ({
   ...head,
   weights: new Matrix(head.weights),
   bias: unpack(head.bias),
-  thresholds: head.thresholds && unpack(head.thresholds),
+  ...Object.fromEntries(Object.entries(head.calibration).map(([k, text]) => [k, unpack(text)])),
   isSparse: /^\d+$/.test(head.key),
 }));
 const headOf = (key) => heads.find((head) => head.key === key);
-const isGated = "levels" in metrics;
-const isMultilabel = Boolean(metrics.multilabel);
+const calibrated = (head, logit, label) => head.scale[0] * logit + head.shift[label];
+const isUnfamiliar = (image) => content.unfamiliar.images?.[image];
 const levelOf = (concept) => heads.findLast((head) => head.first <= concept);
 
 const measureOf = (name) => concepts.measures.find(({ key }) => key === name)?.values;

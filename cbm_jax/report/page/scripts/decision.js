@@ -4,7 +4,7 @@ function rankedClasses(shown) {
   const { head, decision } = shown;
   const row = ({ label, probability }) => {
     const isExplained = label === decision.label;
-    const explain = () => choose({ why: label });
+    const explain = () => choose({ why: label, versus: undefined });
     return {
       name: head.recorded
         ? classes[label]
@@ -12,7 +12,7 @@ function rankedClasses(shown) {
       detail: task.remark(shown, label),
       value: probability,
       text: percent(probability),
-      kind: (isMultilabel ? decision.predicted.includes(label) : isExplained) ? "" : "minor",
+      kind: task.isProminent(decision, label) ? "" : "minor",
     };
   };
   return el("div", { class: "ranking" }, bars(decision.ranking.map(row), [1]));
@@ -63,14 +63,9 @@ function markedPicture(shown, reasons) {
   );
 }
 
-/** What is predicted; with one class an image, also how probable that is. */
-function predictionOf({ predicted, ranking }) {
-  return [namesOf(predicted), isMultilabel ? "" : percent(ranking[0].probability)];
-}
-
 function outcomeOf(shown, reasons) {
   const { head, image, decision, edits } = shown;
-  const [prediction, probability] = predictionOf(decision);
+  const [prediction, probability] = task.prediction(decision);
   const [before, right] = [namesOf(head.predicted[image]), isRight(image, decision.predicted)];
   const verdict = right ? "Right" : `Wrong: ${task.verdict(image, decision.predicted)}`;
   const change = prediction === before ? "The same as before" : `Was ${before}`;
@@ -88,6 +83,7 @@ function outcomeOf(shown, reasons) {
         edits.size > 0 && tag(change),
         el("small", { id: "image-name" }, images[image].id),
       ),
+      isUnfamiliar(image) && el("p", { id: "unfamiliar", class: "note" }, content.unfamiliar.text),
     ),
     el(
       "div",
@@ -112,9 +108,11 @@ function decisionPanel() {
 
   function drawDecision(head, image) {
     const edits = head.recorded ? new Map() : chosenEdits();
-    const unedited = decide(head, image, new Map(), state.why ?? task.labelToExplain(head, image));
+    const label = state.why ?? task.labelToExplain(head, image);
+    const versus = task.hasRivals ? state.versus : undefined;
+    const unedited = decide(head, image, new Map(), label, versus);
     // The class that is explained stays while switches are pressed, even once another one wins.
-    const decision = edits.size ? decide(head, image, edits, unedited.label) : unedited;
+    const decision = edits.size ? decide(head, image, edits, unedited.label, versus) : unedited;
     const shown = { head, image, edits, settled: withRivals(edits), decision, unedited };
     const [reasons, others] = splitTerms(shown);
     fill(explanation, outcomeOf(shown, reasons), reasonsOf(shown, reasons, others));

@@ -28,7 +28,7 @@ function tile(head, at, isChosen, isTabStop) {
   const choices = isChosen ? state : { class: state.class, outcome: state.outcome };
   const attributes = {
     href: linkTo("decisions", at, choices),
-    title: truth + mistake,
+    title: truth + mistake + (isUnfamiliar(at) ? " (unfamiliar)" : ""),
     class: mistake && "wrong",
     tabindex: isTabStop ? 0 : -1,
     "aria-label": truth + mistake,

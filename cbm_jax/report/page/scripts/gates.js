@@ -1,4 +1,4 @@
-// A gated model's draws, as `models/inference.py` and `nn/discovery.py` make them.
+// A gated model's draws, as `models/gated/inference.py` and `nn/discovery.py` make them.
 
 const SHUT = 1e-3; // gates that are probabilities never quite reach 0
 
@@ -143,6 +143,8 @@ function replayGates(head, image, edits) {
 
 const gatedFamily = {
   replay: replayGates,
+  homeOf: levelOf,
+  topImages: (level) => `Most similar test ${level.key === "low" ? "patches" : "images"}`,
   sides: ["Shut", "Open"],
   question: "What if a gate were shut, or open?",
   switchMeaning:
@@ -150,4 +152,4 @@ const gatedFamily = {
   notMeaning: "NOT marks a similarity below the average, which can count for a class too.",
 };
 
-const family = isGated ? gatedFamily : scoredFamily;
+const family = "levels" in metrics ? gatedFamily : scoredFamily;

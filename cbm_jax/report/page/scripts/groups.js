@@ -1,4 +1,4 @@
-// Groups of concepts of which one holds at a time, as `models/groups.py` sets them.
+// Groups of concepts of which one holds at a time, as `models/interventions.py` sets them.
 
 const groupsByConcept = new Map(
   content.groups.flatMap((group) => group.members.map((member) => [member, group])),

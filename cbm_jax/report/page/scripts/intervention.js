@@ -94,7 +94,7 @@ function offeredSwitches(shown) {
   const { head, image, decision, unedited } = shown;
   const [truth] = images[image].labels;
   const rival = unedited.ranking.find(({ label }) => label !== truth);
-  const labels = isMultilabel ? [decision.label] : rival ? [truth, rival.label] : [truth];
+  const labels = !task.hasRivals ? [decision.label] : rival ? [truth, rival.label] : [truth];
   const query = state.find?.trim();
   const found = query ? closest(head, query) : suggestions(head, labels);
   const row = (k) => {
@@ -141,7 +141,7 @@ function interventionPanel() {
   function drawIntervention(shown) {
     const { head, image, edits, decision } = shown;
     const kind = isRight(image, decision.predicted) ? "good" : "bad";
-    const now = tag(`Now ${predictionOf(decision).filter(Boolean).join(", ")}`, kind);
+    const now = tag(`Now ${task.prediction(decision).filter(Boolean).join(", ")}`, kind);
     fill(title, family.question, edits.size > 0 && now);
     showValue(search, state.find);
     search.hidden = Boolean(head.recorded);

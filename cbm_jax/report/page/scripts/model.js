@@ -1,4 +1,4 @@
-// A decision and its terms, as `models/sparse.py` and `models/explanation.py` give them.
+// A decision and its terms, as `models/sparse/` and `models/explaining.py` give them.
 // `edits` maps a concept's name to true (on) or false (off), like `values=` in Python.
 
 const REASONS = 5;
@@ -20,14 +20,20 @@ function softmax(logits) {
   return weights.map((weight) => weight / total);
 }
 
+function scoreOf(logit, k) {
+  const [excess, softness] = [logit - scored.mean[k], scored.softness?.[k]];
+  const bend = softness ? softness * Math.log1p(Math.exp(-Math.abs(excess) / softness)) : 0;
+  const unscaled = softness === undefined ? excess : Math.max(excess, 0) + bend;
+  return scored.std[k] && unscaled / scored.std[k];
+}
+
 function replayScores(head, image, edits) {
-  const { mean, std, floor, on, off } = scored;
   const settled = withRivals(edits);
   const conceptLogits = ruledOut(rowOf(scored.logits, image, concepts.names.length), settled);
   const scores = conceptLogits.map((logit, k) => {
-    const value = settled.get(concepts.names[k]);
-    if (value !== undefined) return (value ? on : off)[k];
-    return Math.max(std[k] && (logit - mean[k]) / std[k], floor?.[k] ?? -Infinity);
+    const [value, own] = [settled.get(concepts.names[k]), scoreOf(logit, k)];
+    if (value === undefined) return own;
+    return value ? Math.max(own, scored.on[k]) : Math.min(own, scored.off[k]);
   });
   const probabilityOf = (k) => +(settled.get(concepts.names[k]) ?? sigmoid(conceptLogits[k]));
   return {
@@ -40,6 +46,9 @@ function replayScores(head, image, edits) {
 /** How a model whose heads read concept scores decides, and the page's words for its switches. */
 const scoredFamily = {
   replay: replayScores,
+  /** The classifier that a concept belongs to, if they do not all share the concepts. */
+  homeOf: () => undefined,
+  topImages: () => "The test images that score highest",
   sides: ["Off", "On"],
   question: "What if a concept were off, or on?",
   switchMeaning: "Off and On overrule the model; press again to undo.",
@@ -47,20 +56,28 @@ const scoredFamily = {
     "NOT marks a concept that the model takes to be absent, which can count for a class too.",
 };
 
-/** The terms of a class's logit, by size. A group is one term, under its likeliest value. */
-function termsOf(head, label, { scoresFor, probabilityOf }) {
-  const [scores, totals] = [scoresFor(label), new Map()];
-  for (const { concept, weight } of weightsOfClass(head, label)) {
-    const members = membersWith(concept);
-    const shown = members.length > 1 ? members[argmax(members.map(probabilityOf))] : concept;
-    const { contribution = 0 } = totals.get(shown) ?? {};
-    totals.set(shown, {
-      concept: shown,
-      score: scores[shown - head.first],
-      weight: shown === concept ? weight : weightOf(head, label, shown),
-      contribution: contribution + scores[concept - head.first] * weight,
-      probability: probabilityOf?.(shown),
-    });
+/** The terms of a class's logit, less those of any `rival`'s, by size.
+ *
+ * A group is one term, under its likeliest value.
+ */
+function termsOf(head, label, rival, { scoresFor, probabilityOf }) {
+  const [totals, own] = [new Map(), scoresFor(label)];
+  const sides = rival === undefined ? [label] : [label, rival];
+  const signOf = (side) => (side === label ? 1 : -1);
+  for (const side of sides) {
+    const scores = scoresFor(side);
+    for (const { concept, weight } of weightsOfClass(head, side)) {
+      const members = membersWith(concept);
+      const shown = members.length > 1 ? members[argmax(members.map(probabilityOf))] : concept;
+      const { contribution = 0 } = totals.get(shown) ?? {};
+      totals.set(shown, {
+        concept: shown,
+        score: own[shown - head.first],
+        weight: sum(sides.map((each) => signOf(each) * weightOf(head, each, shown))),
+        contribution: contribution + signOf(side) * scores[concept - head.first] * weight,
+        probability: probabilityOf?.(shown),
+      });
+    }
   }
   return [...totals.values()].sort(
     (a, b) => Math.abs(b.contribution) - Math.abs(a.contribution) || a.concept - b.concept,
@@ -70,9 +87,10 @@ function termsOf(head, label, { scoresFor, probabilityOf }) {
 /** The likeliest classes, and the terms of the logit of `label`, by default the first of them.
  *
  * With several labels, "likeliest" means highest above its threshold. A recorded decision has only
- * a few labels' first terms, and the sum of the others.
+ * a few labels' first terms, and the sum of the others. With `versus`, the terms are those of the
+ * gap to that class's logit.
  */
-function decide(head, image, edits, label) {
+function decide(head, image, edits, label, versus) {
   if (head.recorded) {
     const { ranking, explanations, gates } = head.recorded[image];
     const explanation = explanations.find((each) => each.label === label) ?? explanations[0];
@@ -80,10 +98,13 @@ function decide(head, image, edits, label) {
   }
   const replayed = family.replay(head, image, edits);
   const { logits, gates, probabilityOf } = replayed;
-  const margins = logits.map((logit, at) => logit - (head.thresholds?.[at] ?? 0));
-  const [probabilities, predicted] = [task.probabilities(logits), task.predicted(margins)];
+  const margins = logits.map((logit, at) => logit - head.thresholds[at]);
+  const probabilities = task.probabilities(logits.map((z, at) => calibrated(head, z, at)));
+  const predicted = task.predicted(margins);
   const order = range(classes.length).sort((a, b) => margins[b] - margins[a]);
   label ??= order[0];
+  const rival = versus === label ? undefined : versus;
+  const gapIn = (values) => values[label] - (values[rival] ?? 0);
   const named = new Set([...order.slice(0, RANKED), ...images[image].labels, ...predicted, label]);
   return {
     ranking: order
@@ -91,10 +112,11 @@ function decide(head, image, edits, label) {
       .map((label) => ({ label, probability: probabilities[label] })),
     predicted,
     label,
-    terms: termsOf(head, label, replayed),
+    rival,
+    terms: termsOf(head, label, rival, replayed),
     unlisted: 0,
-    bias: head.bias[label],
-    logit: logits[label],
+    bias: gapIn(head.bias),
+    logit: gapIn(logits),
     gates,
     probabilityOf,
   };

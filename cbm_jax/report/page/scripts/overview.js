@@ -7,22 +7,7 @@ const card = (title, ...body) => el("div", { class: "card" }, el("h2", {}, title
 const chartCard = (description, caption) =>
   card(description.title, chart(description), quiet(caption));
 
-// With several labels an image, accuracy is high for any rare label, so the charts go by AUROC.
-const MEASURE = isMultilabel
-  ? {
-      name: "AUROC",
-      key: "auroc",
-      byNec: "auroc_by_nec",
-      axis: { most: 1 },
-      text: (y) => y.toFixed(2),
-    }
-  : {
-      name: "accuracy",
-      key: "accuracy",
-      byNec: "anec",
-      axis: shareAxis,
-      text: (y) => percent(y, 0),
-    };
+const scoreAt = (results, key) => results?.by_classifier[key]?.[content.task.score];
 
 const ORDERS = {
   influential: "most influential first",
@@ -32,23 +17,23 @@ const ORDERS = {
 
 function denseLevels() {
   return [
-    { name: "dense probe", y: metrics.baselines?.probe[MEASURE.key], kind: "level" },
-    { name: "its own dense head", y: metrics[`${MEASURE.key}_dense`], kind: "level own" },
+    { name: "dense probe", y: metrics.baselines?.probe[content.task.score], kind: "level" },
+    { name: "its own dense head", y: scoreAt(metrics, "dense"), kind: "level own" },
   ].filter(({ y }) => y !== undefined);
 }
 
 function accuracyByNec(head) {
-  const ticks = Object.keys(metrics.anec).map(Number);
-  const curve = (name, { [MEASURE.byNec]: byNec }) => ({
+  const ticks = heads.filter((each) => each.isSparse).map((each) => +each.key);
+  const curve = (name, results) => ({
     name,
-    points: ticks.filter((nec) => nec in byNec).map((nec) => ({ x: nec, y: byNec[nec] })),
+    points: ticks.map((x) => ({ x, y: scoreAt(results, x) })).filter(({ y }) => y !== undefined),
   });
   const series = [curve(metrics.method, metrics)];
   if (metrics.baselines) series.push(curve("random concepts", metrics.baselines.random));
   const description = {
-    title: `Test ${MEASURE.name} against the number of concepts`,
+    title: `Test ${task.score.name} against the number of concepts`,
     x: { title: `Concepts per ${task.noun} (NEC)`, ticks },
-    y: MEASURE.axis,
+    y: task.score.axis(),
     series,
     levels: denseLevels(),
     marked: head.isSparse && +head.key,
@@ -65,8 +50,8 @@ function measuredElsewhere(title, head) {
   return card(title, quiet(`This was measured only ${where}.`));
 }
 
-/** What `cbm correct` measured: by overwriting concepts, and by taking corrections as evidence. */
-function correctionCurves(head, { nec, corrected, counted, accuracy, as_evidence }) {
+/** What `cbm correct` measured: by taking corrections as evidence, and by overwriting concepts. */
+function correctionCurves(head, { nec, corrected, counted, overwriting, as_evidence }) {
   const measured = headOf(String(nec ?? content.main));
   if (measured !== head) return measuredElsewhere("Accuracy as concepts are corrected", measured);
   const unit = counted === "groups" ? "Attributes" : "Concepts";
@@ -76,39 +61,54 @@ function correctionCurves(head, { nec, corrected, counted, accuracy, as_evidence
       name,
       points: byOrder[order].map((y, at) => ({ x: corrected[at], y })),
     }));
-    const heights = Object.values({ accuracy, as_evidence }).flatMap((all) =>
+    const heights = Object.values({ overwriting, as_evidence }).flatMap((all) =>
       Object.values(all ?? {}),
     );
     return chartCard({ title, x, y: { ...shareAxis, covers: heights.flat() }, series }, caption);
   };
   return [
-    curves(
-      `Accuracy as concepts are corrected, ${head.phrase}`,
-      accuracy,
-      "Each test image's concepts are set to their true labels, one after another. A curve falls " +
-        "if the labels are noisy, or if the model reads more into a concept than its name says.",
-    ),
     as_evidence &&
       curves(
-        "The same corrections, as evidence",
+        `Accuracy as concepts are corrected, ${head.phrase}`,
         as_evidence,
-        "Here the model keeps its own scores, and a correction moves each class by how often " +
-          "people say the same of that class.",
+        "Each test image's true labels are told to the model, one after another. It keeps its own " +
+          "scores, and a correction moves each class by how often people say the same of it.",
       ),
+    curves(
+      `Accuracy as scores are overwritten, ${head.phrase}`,
+      overwriting,
+      "Each concept's score is set by its true label. A curve falls if the labels are noisy, or " +
+        "if the model reads more into a concept than its name says.",
+    ),
   ];
+}
+
+function reliability({ confidence, accuracy, count, error }, head) {
+  const points = confidence.map((x, at) => ({ x, y: accuracy[at], text: whole(count[at]) }));
+  const description = {
+    title: `Do the probabilities mean what they say, ${head.phrase}?`,
+    x: { ...shareAxis, title: "The model's probability" },
+    y: shareAxis,
+    series: [
+      { name: "came true, with the number of decisions", points },
+      { name: "perfectly calibrated", points: [0, 1].map((x) => ({ x, y: x })) },
+    ],
+  };
+  const caption = `The calibration error, the mean gap between the lines, is ${error.toFixed(3)}.`;
+  return chartCard(description, caption);
 }
 
 function regularisationPath(head) {
   const points = Object.entries(metrics.heads).map(([nec, { lam, source_nec }]) => ({
     x: lam,
     y: source_nec,
-    text: MEASURE.text(metrics[MEASURE.byNec][nec]),
+    text: task.score.text(scoreAt(metrics, nec)),
   }));
   const description = {
     title: "Regularisation path",
     x: penaltyAxis,
     y: {},
-    series: [{ name: `concepts per ${task.noun}, with the test ${MEASURE.name} there`, points }],
+    series: [{ name: `concepts per ${task.noun}, with the test ${task.score.name} there`, points }],
     marked: metrics.heads[head.key]?.lam,
   };
   return points.length > 1 && chartCard(description, PATH_CAPTION);
@@ -166,9 +166,10 @@ function overviewView() {
   return (head) =>
     fill(
       document.getElementById("charts"),
-      !isGated && accuracyByNec(head),
+      metrics.heads && accuracyByNec(head),
       content.corrections && correctionCurves(head, content.corrections),
-      !isGated && regularisationPath(head),
+      metrics.heads && regularisationPath(head),
+      reliability(content.reliability[head.key], head),
       mostUsedConcepts(head),
       weakestClasses(head),
       metrics.search && sparsitySearch(head, metrics.search),

@@ -3,8 +3,8 @@
 const MOST_OPENED = 200;
 const QUALIFIERS = {
   "NOT ": family.notMeaning,
-  "unlikely: ": "“Unlikely” is probably absent, though it scores above the average image.",
-  "weak: ": "“Weak” is probably present, though it scores below the average image.",
+  "hint of ": "A “hint” is probably absent, and still counts for a little.",
+  "fainter than usual: ": "“Fainter” is probably present, but scores below the average image.",
 };
 
 /** Stays the same when a group's term comes to stand under another of its values. */
@@ -15,8 +15,8 @@ function qualifierOf({ concept, score, probability = null }) {
   if (groupOf(concept)) return "";
   if (probability === null) return score < 0 ? "NOT " : "";
   const isCertain = probability === 0 || probability === 1;
-  if (probability >= 0.5) return score >= 0 || isCertain ? "" : "weak: ";
-  return score <= 0 || isCertain ? "NOT " : "unlikely: ";
+  if (probability >= 0.5) return score >= 0 || isCertain ? "" : "fainter than usual: ";
+  return score <= 0 || isCertain ? "NOT " : "hint of ";
 }
 
 /** The terms that are listed, and those of the remainder.
@@ -126,8 +126,10 @@ function placeSentences(shown, listed) {
 function reasonsKey(shown, listed) {
   const [used, canSwitch] = [listed.map(qualifierOf), !shown.head.recorded];
   const inGroups = listed.filter((term) => groupOf(term.concept)).length;
+  const less = shown.decision.rival === undefined ? "" : ", less that for the other";
   const sentences = [
-    `Each bar is a concept's score times its weight for this ${task.noun}. ${content.scoreMeaning}`,
+    `Each bar is a concept's score times its weight for this ${task.noun}${less}.`,
+    content.scoreMeaning,
     ...Object.keys(QUALIFIERS).map((word) => used.includes(word) && QUALIFIERS[word]),
     canSwitch && inGroups < listed.length && family.switchMeaning,
     canSwitch && inGroups > 0 && "Setting a value switches its rivals off.",
@@ -136,6 +138,10 @@ function reasonsKey(shown, listed) {
   return [sentences, placeSentences(shown, listed)]
     .map((paragraph) => paragraph.filter(Boolean).join(" "))
     .map((text) => text && quiet(text));
+}
+
+function residualRow(value) {
+  return { name: "residual", detail: "what passes through no score", value, kind: "minor" };
 }
 
 function biasRow(value) {
@@ -147,6 +153,7 @@ function biasRow(value) {
  */
 function reasonsOf(shown, listed, others) {
   const { head, decision } = shown;
+  const { label, rival } = decision;
   const canOpen = others.length > 0 && !head.recorded;
   const opened = canOpen && isOpen("remainder") ? others.slice(0, MOST_OPENED) : [];
   const remainder = {
@@ -160,21 +167,23 @@ function reasonsOf(shown, listed, others) {
     ...listed.map((term, at) => termRow(shown, term, at + 1)),
     ...(others.length || head.recorded ? [remainder] : []),
     ...opened.map((term) => termRow(shown, term)),
+    ...(decision.residual ? [residualRow(decision.residual)] : []),
     biasRow(decision.bias),
     {
-      name: "logit",
-      detail: task.logitMeaning(head, decision.label),
+      name: rival === undefined ? "logit" : "gap",
+      detail: rival === undefined ? task.logitMeaning(head, label) : "between the two logits",
       value: decision.logit,
       kind: "total",
     },
   ];
-  const question = decision.predicted.includes(decision.label) ? "Why " : "Why not ";
+  const question = decision.predicted.includes(label) ? "Why " : "Why not ";
+  const instead = rival !== undefined && [" rather than ", classLink(rival)];
   const kind = head.recorded ? "" : "switched";
   return [
     el(
       "h3",
       { "data-steady": "why" },
-      el("span", {}, question, classLink(decision.label)),
+      el("span", {}, question, classLink(label), instead),
       task.besideReasons(shown),
     ),
     el("div", { id: "reasons", class: kind, "data-steady": "reasons" }, bars(rows)),

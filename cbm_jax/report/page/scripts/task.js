@@ -15,14 +15,18 @@ function mistakes(image, predicted) {
 /** About `label` alone, if an image has several and one is given. */
 function isRight(image, predicted, label) {
   const wrong = Object.values(mistakes(image, predicted)).flat();
-  return isMultilabel && label !== undefined ? !wrong.includes(label) : wrong.length === 0;
+  return !task.hasRivals && label !== undefined ? !wrong.includes(label) : wrong.length === 0;
 }
 
 const oneClass = {
   noun: "class",
   nouns: "classes",
   filterName: "True class",
+  hasRivals: true,
+  score: { name: "accuracy", axis: () => shareAxis, text: (y) => percent(y, 0) },
   logitMeaning: () => "the total; the highest wins",
+  prediction: ({ predicted, ranking }) => [namesOf(predicted), percent(ranking[0].probability)],
+  isProminent: (decision, label) => label === decision.label,
   probabilities: (logits) => softmax(logits),
   predicted: (margins) => [argmax(margins)],
   concerns: (head, image, label) => images[image].labels.includes(label),
@@ -31,13 +35,15 @@ const oneClass = {
   remark: ({ image }, label) => images[image].labels.includes(label) && "true class",
   labelToExplain: () => undefined,
 
-  /** Beside the title of the reasons: the way to those of the winner, if these are another's. */
-  besideReasons({ decision: { ranking, label } }) {
-    const [{ label: winner }] = ranking;
-    const explainWinner = () => choose({ why: winner });
-    return label !== winner && plainButton("winner", `Why ${classes[winner]}?`, explainWinner);
+  /** Beside the title of the reasons: the way to the winner's, or to why it beat its chief rival. */
+  besideReasons({ head, image, decision: { ranking, label, rival } }) {
+    const [{ label: winner }, [truth]] = [ranking[0], images[image].labels];
+    const other = winner === truth ? ranking[1].label : truth;
+    const explain = (versus) => () => choose({ why: winner, versus });
+    return label !== winner || rival !== undefined
+      ? plainButton("winner", `Why ${classes[winner]}?`, explain())
+      : !head.recorded && plainButton("versus", `Why not ${classes[other]}?`, explain(other));
   },
-
   /** NaN for a class with no test image. */
   quality: (head, label) => head.right[label] / content.classSizes[label],
   qualityName: "accuracy",
@@ -68,6 +74,10 @@ const severalLabels = {
   nouns: "labels",
   filterName: "True or predicted label",
   logitMeaning: (head, label) => `the total; it must pass ${signed(head.thresholds[label])}`,
+  hasRivals: false,
+  score: { name: "AUROC", axis: () => ({ most: 1 }), text: (y) => y.toFixed(2) },
+  prediction: ({ predicted }) => [namesOf(predicted), ""],
+  isProminent: (decision, label) => decision.predicted.includes(label),
   probabilities: (logits) => logits.map(sigmoid),
   predicted: (margins) => range(margins.length).filter((label) => margins[label] > 0),
   concerns: (head, image, label) =>
@@ -79,7 +89,7 @@ const severalLabels = {
 
   remark({ head, image, decision }, label) {
     const [text] = labelOutcome(image, decision.predicted, label);
-    return `${text}; threshold ${percent(sigmoid(head.thresholds[label]))}`;
+    return `${text}; threshold ${percent(sigmoid(calibrated(head, head.thresholds[label], label)))}`;
   },
 
   /** The one that the gallery is filtered by, or else the first that the model got wrong. */
@@ -101,4 +111,4 @@ const severalLabels = {
     `with ${counted(head.falseAlarms[label], "false alarm")}`,
 };
 
-const task = isMultilabel ? severalLabels : oneClass;
+const task = [oneClass, severalLabels].find(({ noun }) => noun === content.task.noun);
