@@ -127,6 +127,7 @@ def _plain(values: Any) -> Any:
 
 
 @remote.uploading()
+@keeping_warnings()
 def compare(
     data: str | Path | ConceptData | Splits,
     methods: Iterable[str] | Mapping[str, Mapping[str, Any] | Model] = (),
@@ -162,6 +163,7 @@ def compare(
     config = config_of(None, asked | ({"store": data} if isinstance(data, str | Path) else {}))
     chosen = config.compare.model_copy(update={"methods": list(names), "rows": rows})
     config, result = config.model_copy(update={"compare": chosen}), Comparison(summary=[], runs=[])
+    output = _comparison_output(config)
     if rows or not models:
         if isinstance(data, ConceptData):
             raise CbmError("Methods must be trained and tested. Give Splits(train=…, test=…).")
@@ -169,13 +171,21 @@ def compare(
     for name, model in models.items():
         test = load_data(data) if isinstance(data, str | Path) else data
         result += compare_fitted(name, model, test)
-    return _written(result, config)
+    return _written(result, output)
 
 
+@keeping_warnings()
 def compare_config(config: Config) -> Comparison:
     """The comparison that the config's `[compare]` asks for, on its store or its images."""
     config.required("out")
-    return _written(_train_rows(config, None), config)
+    output = _comparison_output(config)
+    return _written(_train_rows(config, None), output)
+
+
+def _comparison_output(config: Config) -> Output | None:
+    """Raises before any work if a file of the user's is in the way."""
+    tables = ("runs.csv", "comparison.md", "comparison.tex", "comparison.png", "comparison.csv")
+    return Output(config.out, (UNFINISHED, "trials/", *tables)) if config.out else None
 
 
 def _train_rows(config: Config, splits: Splits | None) -> Comparison:
@@ -209,7 +219,8 @@ def _train_claimed(
                     sources = with_truth(sources)
                 folder = None
                 if out and checkpoints:
-                    folder = ResultFolder(out / "trials", sources.identity(), checkpoints)
+                    identity = sources.identity() | {"digests": digests_of(sources)}
+                    folder = ResultFolder(out / "trials", identity, checkpoints)
                 ready[name] = splits_of(sources), folder
     result = Comparison(summary=[], runs=[])
     for name, (data, folder) in ready.items():
@@ -224,13 +235,14 @@ def _train_claimed(
     return result
 
 
-def _written(result: Comparison, config: Config) -> Comparison:
-    if (out := config.out) and devices.is_main_host():
-        write_csv(out / "runs.csv", result.runs)
-        write_csv(out / "comparison.csv", result.summary)
-        write_text(out / "comparison.md", as_markdown(result))
-        write_text(out / "comparison.tex", as_latex(result))
-        plot_comparison(result, out / "comparison.png")
+def _written(result: Comparison, output: Output | None) -> Comparison:
+    if output and devices.is_main_host():
+        with output.replacing() as draft:
+            write_csv(draft / "runs.csv", result.runs)
+            write_csv(draft / "comparison.csv", result.summary)
+            write_text(draft / "comparison.md", as_markdown(result))
+            write_text(draft / "comparison.tex", as_latex(result))
+            plot_comparison(result, draft / "comparison.png")
     return result
 
 

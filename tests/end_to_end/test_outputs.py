@@ -157,8 +157,6 @@ def plant(folder, names):
 
 def marks_of(name):
     marks = [needs_torch] if name in WITH_PYTORCH else []
-    if "compare" in name:
-        marks.append(pytest.mark.xfail(strict=True, reason="its tables are not an Output yet"))
     return marks + ([] if name in ("cbm run", "save", "write_report") else [pytest.mark.slow])
 
 
