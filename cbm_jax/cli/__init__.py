@@ -8,7 +8,7 @@ from typing import Any
 
 import typer
 
-from cbm_jax.cli import anec, compare, concepts, importing, plan, report, run, startup, studies
+from cbm_jax.cli import concepts, importing, plan, report, run, startup, studies
 from cbm_jax.cli.parsing import Command, Group, as_flag
 from cbm_jax.errors import CbmError, CbmWarning, arguments_spelled, keeping_warnings
 from cbm_jax.io.remote import with_urls
@@ -35,10 +35,10 @@ for command in (
     report.export,
     report.verify,
     # Studies.
-    anec.anec,
+    studies.anec,
     studies.path,
     studies.sweep,
-    compare.compare,
+    studies.compare,
     studies.theory,
     # One stage at a time.
     plan.plan,

@@ -1,6 +1,9 @@
 """Options that several commands share, and printing."""
 
+import functools
+import inspect
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -67,6 +70,15 @@ Places = Annotated[
 ]
 Seed = Annotated[int | None, typer.Option(help="Decides the validation split and the training.")]
 Nec = Annotated[str | None, typer.Option(metavar="N,N,…", help="The targets. [default: 5,10,…,30]")]
+Grid = Annotated[
+    list[str] | None,
+    typer.Option(metavar="KEY=V,V,…", help="An axis, as in train.threshold=0.1,0.2. Repeatable."),
+]
+Folds = Annotated[int | None, typer.Option(help="Validate on each of this many folds.")]
+Methods = Annotated[
+    str | None, typer.Option(metavar="M,M,…", help="By default all that the store can serve.")
+]
+Seeds = Annotated[str | None, typer.Option(metavar="N,N,…", help="[default: 0,1,2]")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the results in --out.")]
 Changes = Annotated[
     list[str] | None,
@@ -75,19 +87,64 @@ Changes = Annotated[
     ),
 ]
 
+# The options that each stand for a key of the config.
+_OF_CONFIG = {
+    "images": Images,
+    "concepts": Concepts,
+    "truth": Truths,
+    "places": Places,
+    "out": Out,
+    "store": Store,
+    "preset": Preset,
+    "method": Method,
+    "backbone": Backbone,
+    "checkpoint": Checkpoint,
+    "detector": Detector,
+    "prompts": Prompts,
+    "device": Device,
+    "nec": Nec,
+    "seed": Seed,
+    "grid": Grid,
+    "folds": Folds,
+    "methods": Methods,
+    "seeds": Seeds,
+}
+_LIST_KEYS = {"nec": "nec", "methods": "compare.methods", "seeds": "compare.seeds"}
+
+
+def with_config(names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command CONFIG, `--set` and the named options. It gets them as its `config`."""
+    shared = {"file": ConfigFile, **{n: _OF_CONFIG[n] for n in names.split()}, "changes": Changes}
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command, assigned=("__name__", "__doc__"))
+        def parsed(**given: Any) -> None:
+            command(configure(**{name: given.pop(name) for name in shared}), **given)
+
+        config, *own = inspect.signature(command).parameters.values()
+        added = [config.replace(name=n, annotation=a, default=None) for n, a in shared.items()]
+        parsed.__signature__ = inspect.Signature(added + own)  # type: ignore[attr-defined]
+        parsed.__annotations__ = {each.name: each.annotation for each in added + own}
+        return parsed
+
+    return decorate
+
 
 def configure(file: Path | None, changes: list[str] | None, **options: Any) -> "Config":
     """The config in `file`, changed by `--set` and then by the named options."""
     from cbm_jax.runs.config import config_of
 
-    if options.get("nec") is not None:
-        options["nec"] = parse_values(options["nec"])
+    lists = {key: options.pop(name, None) for name, key in _LIST_KEYS.items()}
+    axes = _split_pairs(options.pop("grid", None), "--grid")
+    lists |= {f"sweep.grid.{key}": text for key, text in axes.items()}
+    options |= {key: parse_values(text) for key, text in lists.items() if text is not None}
+    options["sweep.folds"] = options.pop("folds", None)
     given = {name: value for name, value in options.items() if value is not None}
-    pairs = split_pairs(changes, "--set").items()
+    pairs = _split_pairs(changes, "--set").items()
     return config_of(file, {key: _parse_value(text) for key, text in pairs} | given)
 
 
-def split_pairs(texts: list[str] | None, option: str) -> dict[str, str]:
+def _split_pairs(texts: list[str] | None, option: str) -> dict[str, str]:
     pairs: dict[str, str] = {}
     for text in texts or []:
         key, equals, value = text.partition("=")

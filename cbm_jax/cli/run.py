@@ -13,6 +13,7 @@ from cbm_jax.methods import METHOD_FOR_PHOTOS
 
 if TYPE_CHECKING:
     from cbm_jax.io.store.entry import Entry
+    from cbm_jax.runs.config import Config
 
 Shard = Annotated[str, typer.Option(metavar="I/N", help="Do one of N parts of the work, from 0.")]
 
@@ -51,54 +52,24 @@ def demo(
     o.show(f"\nThe run is in {config.out}. Open its report.html in a browser.")
 
 
-def run(
-    file: o.ConfigFile = None,
-    images: o.Images = None,
-    concepts: o.Concepts = None,
-    truth: o.Truths = None,
-    places: o.Places = None,
-    out: o.Out = None,
-    store: o.Store = None,
-    preset: o.Preset = None,
-    method: o.Method = None,
-    backbone: o.Backbone = None,
-    checkpoint: o.Checkpoint = None,
-    detector: o.Detector = None,
-    prompts: o.Prompts = None,
-    device: o.Device = None,
-    nec: o.Nec = None,
-    seed: o.Seed = None,
-    changes: o.Changes = None,
-    overwrite: o.Overwrite = False,
-) -> None:
+@o.with_config(
+    "images concepts truth places out store preset method "
+    "backbone checkpoint detector prompts device nec seed"
+)
+def run(config: "Config", overwrite: o.Overwrite = False) -> None:
     """From photos to a tested model, skipping what is done."""
     from cbm_jax.report.results import Results
     from cbm_jax.runs import runs
 
-    data = {"images": images, "concepts": concepts, "out": out, "store": store}
-    models = {"backbone": backbone, "checkpoint": checkpoint, "detector": detector}
-    rest = {"preset": preset, "method": method, "prompts": prompts, "device": device}
-    config = o.configure(
-        file, changes, **data, **models, **rest, truth=truth, places=places, nec=nec, seed=seed
-    )
     o.show(Results(runs.run_config(config, overwrite)))
     o.show(f"The run is in {config.out}. Open its report.html in a browser.")
 
 
-def train(
-    file: o.ConfigFile = None,
-    store: o.Store = None,
-    out: o.Out = None,
-    method: o.Method = None,
-    nec: o.Nec = None,
-    seed: o.Seed = None,
-    changes: o.Changes = None,
-    overwrite: o.Overwrite = False,
-) -> None:
+@o.with_config("store out method nec seed")
+def train(config: "Config", overwrite: o.Overwrite = False) -> None:
     """Fit the concept layer and its heads on a store."""
     from cbm_jax.runs import runs
 
-    config = o.configure(file, changes, store=store, out=out, method=method, nec=nec, seed=seed)
     model = runs.train_config(config, overwrite).model
     o.show(f"{model} is in {config.out}. Test it with: cbm evaluate {config.out}")
 
@@ -137,52 +108,23 @@ def evaluate(
     o.show(f"On {metrics['images']:,} {'' if all_rows else 'test '}images of {shifted}")
 
 
-def embed(
-    file: o.ConfigFile = None,
-    images: o.Images = None,
-    store: o.Store = None,
-    preset: o.Preset = None,
-    method: o.Method = None,
-    concepts: o.Concepts = None,
-    backbone: o.Backbone = None,
-    checkpoint: o.Checkpoint = None,
-    device: o.Device = None,
-    shard: Shard = "0/1",
-    changes: o.Changes = None,
-) -> None:
+@o.with_config("images store preset method concepts backbone checkpoint device")
+def embed(config: "Config", shard: Shard = "0/1") -> None:
     """Store the embeddings that a method needs: of images, crops, patches or concepts.
 
     Crops are cut from detections, so they are embedded only after `cbm annotate`.
     """
     from cbm_jax.runs import fill
 
-    data = {"images": images, "concepts": concepts, "store": store, "method": method}
-    model = {"preset": preset, "backbone": backbone, "checkpoint": checkpoint, "device": device}
-    config = o.configure(file, changes, **data, **model)
     for entry in fill.embed(config, parse_part(shard, "--shard")):
         _show_entry(entry)
 
 
-def annotate(
-    file: o.ConfigFile = None,
-    images: o.Images = None,
-    concepts: o.Concepts = None,
-    store: o.Store = None,
-    preset: o.Preset = None,
-    method: o.Method = None,
-    detector: o.Detector = None,
-    prompts: o.Prompts = None,
-    device: o.Device = None,
-    shard: Shard = "0/1",
-    changes: o.Changes = None,
-) -> None:
+@o.with_config("images concepts store preset method detector prompts device")
+def annotate(config: "Config", shard: Shard = "0/1") -> None:
     """Store a detector's boxes of concepts in images."""
     from cbm_jax.runs import fill
 
-    model = {"preset": preset, "detector": detector, "prompts": prompts, "device": device}
-    config = o.configure(
-        file, changes, images=images, concepts=concepts, store=store, method=method, **model
-    )
     _show_entry(fill.Stages(config, parse_part(shard, "--shard")).annotate())
 
 

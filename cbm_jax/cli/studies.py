@@ -1,13 +1,50 @@
-"""The commands that study settings and data, and make no run: `path`, `sweep` and `theory`."""
+"""The commands that study settings and data, and make no run."""
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from cbm_jax.cli import options as o
 from cbm_jax.errors import CbmError
+
+if TYPE_CHECKING:
+    from cbm_jax.runs.config import Config
+
+Data = Annotated[
+    Path,
+    typer.Argument(
+        metavar="DATA",
+        help="X_train, y_train, X_test and y_test, in one file or a folder of them; or the "
+        "ANEC-evaluator's folder.",
+    ),
+]
+HeadChanges = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="Any head key, as in head.tol=1e-3. Repeatable."
+    ),
+]
+
+
+def anec(
+    data: Data,
+    out: Annotated[Path, typer.Option(help="The folder for metrics.json, heads.npz and anec.png.")],
+    nec: o.Nec = None,
+    changes: HeadChanges = None,
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Accuracy by NEC of any concept activations."""
+    from cbm_jax.report.results import Results
+    from cbm_jax.runs.arrays import anec_of_file
+
+    if foreign := [change for change in changes or [] if not change.startswith("head.")]:
+        raise CbmError(f"cbm anec takes only head settings, as in head.tol=1e-3, not {foreign[0]}.")
+    settings = o.configure(None, changes, nec=nec).head
+    o.show(Results(anec_of_file(data, out, settings, overwrite)))
+    o.show(f"The results are in {out}")
+
 
 Activations = Annotated[
     Path,
@@ -82,34 +119,24 @@ def path(
     o.show(f"The results are in {out}")
 
 
-Grid = Annotated[
-    list[str] | None,
-    typer.Option(metavar="KEY=V,V,…", help="An axis, as in train.threshold=0.1,0.2. Repeatable."),
-]
-
-
-def sweep(
-    file: o.ConfigFile = None,
-    grid: Grid = None,
-    folds: Annotated[int | None, typer.Option(help="Validate on each of this many folds.")] = None,
-    store: o.Store = None,
-    out: o.Out = None,
-    images: o.Images = None,
-    concepts: o.Concepts = None,
-    preset: o.Preset = None,
-    nec: o.Nec = None,
-    changes: o.Changes = None,
-) -> None:
+@o.with_config("grid folds store out images concepts preset nec")
+def sweep(config: "Config") -> None:
     """Train over a grid of settings, and choose on validation."""
     from cbm_jax.analyses.sweep import sweep_table
     from cbm_jax.runs.studies import sweep_config
 
-    axes = o.split_pairs(grid, "--grid")
-    asked = {f"sweep.grid.{key}": o.parse_values(values) for key, values in axes.items()}
-    data = {"images": images, "concepts": concepts, "out": out, "store": store, "preset": preset}
-    config = o.configure(file, changes, **data, **asked, **{"sweep.folds": folds}, nec=nec)
     config.required("out")
     o.show(sweep_table(sweep_config(config)))
+    o.show(f"The tables and the plot are in {config.out}")
+
+
+@o.with_config("methods seeds store out images concepts truth places preset nec")
+def compare(config: "Config") -> None:
+    """Train several methods on one store, and tabulate them."""
+    from cbm_jax.analyses.comparison import as_terminal
+    from cbm_jax.runs import studies
+
+    o.show(as_terminal(studies.compare_config(config)))
     o.show(f"The tables and the plot are in {config.out}")
 
 

@@ -13,10 +13,9 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 from PIL import Image
-from scipy.sparse import coo_array, csgraph
 
 from cbm_jax.data.names import label_key, name_codes
-from cbm_jax.data.splits import SPLIT_OF_NAME, SPLITS, TEST_SHARE, holdout_by_name
+from cbm_jax.data.splits import SPLIT_OF_NAME, SPLITS, TEST_SHARE, holdout_by_name, kept_together
 from cbm_jax.errors import CbmError, some, warn
 from cbm_jax.io.pictures import decode
 from cbm_jax.tasks.several_labels import rarest_label
@@ -178,11 +177,10 @@ def divided_groups(groups: Sequence[str], splits: Sequence[object]) -> list[str]
 
 def _held_out(found: Sequence[Found], labels: np.ndarray, source: Source) -> np.ndarray:
     """Marks a fifth of each class. A group, and the copies of a picture, stay on one side."""
-    rows = np.arange(len(found))
-    links = [_first_alike(source.fingerprints([image.id for image in found]))]
-    links.append(_first_alike([image.group or row for row, image in enumerate(found)]))
-    edges = np.ones(2 * len(rows)), (np.tile(rows, 2), np.concatenate(links))
-    _, units = csgraph.connected_components(coo_array(edges, shape=(len(rows),) * 2))
+    copies = np.array(_first_alike(source.fingerprints([image.id for image in found])))
+    groups = np.array(_first_alike([image.group or row for row, image in enumerate(found)]))
+    units = kept_together(groups, copies)
+    assert units is not None
     names = [image.group or image.id.rpartition("/")[2] for image in found]
     first_name = {unit: name for name, unit in sorted(zip(names, units, strict=True), reverse=True)}
     return holdout_by_name(labels, [first_name[unit] for unit in units], TEST_SHARE, units)
