@@ -57,11 +57,13 @@ def ban_concepts(
     trial = trial_of(model, splits, checkpoints) if splits else None
     blind = _blinded(model, banned, trial.train) if trial else None
 
-    def refit(scores: Callable[[ConceptData], Table], left: Names) -> dict[int, Head]:
+    def refit(
+        scores: Callable[[ConceptData], Table], left: Names, rectified: bool
+    ) -> dict[int, Head]:
         if trial is None:
             raise CbmError("The heads must be fitted again. Give the training examples as `data`.")
         nonlocal path
-        heads, path = sparse_heads(scores(trial.train), trial, left)
+        heads, path = sparse_heads(scores(trial.train), trial, left, rectified=rectified)
         return heads
 
     narrower = (blind or model).without(names, refit)

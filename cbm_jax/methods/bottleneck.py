@@ -25,7 +25,7 @@ from cbm_jax.solver.history import CoefficientPath, History
 from cbm_jax.solver.nec import heads_at_nec
 from cbm_jax.training.checkpoints import Checkpoints, fingerprint
 
-_SOFTNESS = 1.0
+_SOFTNESS = 1.25  # in logits. Less gives truer reasons, and more a higher accuracy.
 _SAMPLE_ROWS = 5000
 _ON_AND_OFF_PERCENTILES = (95, 5)
 
@@ -86,7 +86,7 @@ class Bottleneck:
         elif self.heads_on_labels:
             heads = self._heads_on_labels(trial, names, values)
         else:
-            heads, path = sparse_heads(scores, trial, names, report, not self.rectified)
+            heads, path = sparse_heads(scores, trial, names, report, self.rectified)
         dense = self.dense and Linear(self.dense.weight * scoring.std, self.dense(scoring.mean))
         parts = Parts(layer, scoring, values, heads, dense)
         provenance = trial.provenance(train.origins[self.inputs], self.training, self.detector)
@@ -103,7 +103,8 @@ class Bottleneck:
             return Scoring(*logits.moments)
         ones = np.ones(logits.width, np.float32)
         unscaled = Scoring(0 * ones, ones, _SOFTNESS * ones)
-        return unscaled._replace(std=logits.then(unscaled.as_step()).moments.std)
+        # One scale for all. Its own deviation would make much of a faint hint of a rare concept.
+        return unscaled._replace(std=ones * logits.then(unscaled.as_step()).moments.std.mean())
 
     def _intervention_values(self, scores: Table, rows: np.ndarray) -> InterventionValues:
         """A concept's mean score with and without its label; lacking labels, two percentiles."""
@@ -161,7 +162,7 @@ def sparse_heads(
     trial: Trial,
     names: Names,
     callback: Callable[[Head], object] = lambda head: None,
-    are_signed: bool = True,
+    rectified: bool = False,
 ) -> tuple[dict[int, Head], CoefficientPath]:
     """A head at each NEC that can be reached; if none can, one at the largest NEC below them.
 
@@ -169,14 +170,16 @@ def sparse_heads(
     with the heads.
     """
     settings, y = trial.head, trial.train.encoded_labels
-    allowed = allowed_weights(trial.train, names, settings, are_signed)
+    allowed = allowed_weights(trial.train, names, settings, are_signed=not rectified)
     progress.stage(f"Fitting sparse heads at NEC {', '.join(map(str, settings.nec))}")
     options = settings.model_dump(exclude={"nec", "own_concepts"})
     options["multilabel"] = names.task.multilabel
     options["penalty_factor"] = None if allowed is None else np.where(allowed, 1, np.inf)
 
     def marked(head: Head) -> Head:
-        return replace(head, variant=_variant(head, settings))
+        # A typical class then starts from zero, where all would have started far below it.
+        common = np.median(head.bias) if rectified and not names.task.needs_a_bias else 0
+        return replace(head, bias=head.bias - common, variant=_variant(head, settings))
 
     options["callback"] = lambda head: callback(marked(head))
     history = search_history(trial.checkpoints, settings)

@@ -37,8 +37,8 @@ from cbm_jax.tasks.explanation import Explanation
 Nec = int | Literal["dense"] | None
 """Which head to use: the one at this NEC, a method's dense head, or the default."""
 
-Refit = Callable[[Callable[[ConceptData], Table], Names], dict[int, Head]]
-"""Fits heads, given a function from data to concept scores, and the names of those."""
+Refit = Callable[[Callable[[ConceptData], Table], Names, bool], dict[int, Head]]
+"""Fits heads, given a function from data to scores, their names, and if they are rectified."""
 
 _ELEMENTS_AT_ONCE = 2**21
 _MOST_CALIBRATION_LOGITS = 2**24

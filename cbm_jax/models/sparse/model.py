@@ -200,7 +200,11 @@ class ConceptModel(Model):
         left = [self.concepts[i] for i in kept]
         names = self.names._replace(concepts=left, groups=groups_among(self.names.groups, left))
         layer = _grouped(parts.layer.select(kept), names)
-        heads = refit(lambda data: layer_outputs(layer, data, field).then(scoring.as_step()), names)
+        heads = refit(
+            lambda data: layer_outputs(layer, data, field).then(scoring.as_step()),
+            names,
+            scoring.softness is not None,
+        )
         if parts.dense:
             warn("The dense head uses the banned concepts, so only the sparse heads are kept.")
         training = {k: v for k, v in self.provenance.training.items() if k != DENSE}
