@@ -240,7 +240,7 @@ def read_config(path: Path | None, changes: Mapping[str, Any]) -> Config:
 
 
 def _suits_the_located_method(values: Mapping[str, Any]) -> bool:
-    """Whether there are photos and concepts, or a store of their tokens.
+    """Whether it is a whole run from photos and concepts, or on a store of their tokens.
 
     The paper's models mean its method, as do settings that only that has. A comparison names its
     own methods.
@@ -250,9 +250,9 @@ def _suits_the_located_method(values: Mapping[str, Any]) -> bool:
     is_vlg = bool(settings - {*METHODS[METHOD_FOR_PHOTOS].settings.model_fields})
     if is_vlg or values.get("preset") == "paper" or "compare" in values:
         return False
-    if values.get("images") and (values.get("concepts") or values.get("class_attributes")):
-        return True
     store, out = values.get("store"), values.get("out")
+    if out and values.get("images") and (values.get("concepts") or values.get("class_attributes")):
+        return True
     if not isinstance(folder := store or out, str | Path):
         return False
     path = remote.local_copy(folder) / ("" if store else "store")

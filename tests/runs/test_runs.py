@@ -230,3 +230,19 @@ def test_training_on_detections_without_crops_says_so(cbm, tmp_path):
             "train", "--out", tmp_path, "--method=vlg-cbm", "--nec=1", "--set=train.epochs=1"
         ).err
     )
+
+
+@pytest.mark.parametrize(
+    ("settings", "method"),
+    [
+        ({}, "located-cbm"),
+        ({"preset": "paper"}, "vlg-cbm"),
+        ({"train.hidden_layers": 1}, "vlg-cbm"),
+        ({"out": None, "store": "new"}, "vlg-cbm"),
+        ({"images": None, "store": SAMPLE_STORE}, "located-cbm"),
+        ({"images": None}, "vlg-cbm"),
+    ],
+)
+def test_the_default_method_is_the_best_that_the_data_allow(settings, method):
+    config = read_config(None, {"images": "photos", "concepts": "c.json", "out": "a"} | settings)
+    assert (config.method, config.preset) == (method, settings.get("preset", "light"))
