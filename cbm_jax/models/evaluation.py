@@ -257,7 +257,8 @@ class Evaluation(Measures):
 
     def accuracy_json(self) -> Json:
         """The part of `to_json` that a baseline has too."""
-        return self._known("accuracy", "classifier", "titles", "by_classifier", "variant")
+        names = ("accuracy", "classifier", "titles", "by_classifier", "variant")
+        return self._known(*names) | {"multilabel": self.task.multilabel}
 
     def _training_json(self) -> Json:
         return {"val_by_classifier": self.val_by_classifier}

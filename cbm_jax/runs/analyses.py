@@ -241,7 +241,7 @@ def ban(
     _require_room(out, source.path, overwrite)
     about_the_run = {
         "config": source.record["config"] | {"out": remote.location_of(out)},
-        "store": run_folder.way_to(source.store.path, out),
+        "store": run_folder.store_location(source.store.path, out),
         "sources": source.record["sources"],
         "digests": source.record.get("digests", {}),
         "warnings": {"data": source.record.get("warnings", {}).get("data", [])},

@@ -55,7 +55,7 @@ def retrain() -> str:
     return f"train again with {argument('overwrite', True)}, which keeps the store"
 
 
-def way_to(store: Path, run: Path) -> str:
+def store_location(store: Path, run: Path) -> str:
     """The store's path as `run.json` records it.
 
     A store inside the run moves with it, and any other stays put.
@@ -67,7 +67,7 @@ def way_to(store: Path, run: Path) -> str:
 
 
 def store_of(run: Path, record: Json) -> Path | None:
-    """Where `way_to` leads. A model that was saved from Python has no store."""
+    """Where `store_location` leads. A model that was saved from Python has no store."""
     return None if record["store"] is None else run / remote.local_copy(record["store"])
 
 

@@ -130,7 +130,7 @@ def _describe_run(
     earlier += [text for entry in sources[1:] if entry for text in entry.warnings]
     return {
         "config": config.model_dump(mode="json", exclude={"sweep", "compare"} | stages) | urls,
-        "store": run_folder.way_to(sources.store.path, config.required("out")),
+        "store": run_folder.store_location(sources.store.path, config.required("out")),
         "sources": sources.identity(),
         "digests": reruns.digests_of(trained_on),
         "warnings": {"data": sorted({*earlier, *warnings})},

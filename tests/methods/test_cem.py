@@ -72,3 +72,11 @@ def test_the_commands_train_report_compare_and_export_it(cbm, planted_store, tmp
     rows = ("--methods", "cem,random", "--seeds", 0, "--nec", 3)
     table = cbm("compare", *options[:4], "--set", "method=cem", *rows, "--out", tmp_path / "c").out
     assert "without a NEC" in table
+
+
+def test_it_learns_several_labels_an_image(planted, tmp_path):
+    X, C = planted["X_train"], planted["C_train"]
+    data = cbm.ConceptData(labels=C[:, :2] | C[:, 2:4], features=X, concept_labels=C)
+    model = cbm.fit(data[:300], "cem", epochs=30, learning_rate=0.02, embedding_size=4)
+    assert cbm.evaluate(model, data[300:]).auroc > 0.97
+    assert "its AUROC is" in cbm.write_report(model, data[300:], tmp_path / "r.html").read_text()

@@ -124,7 +124,7 @@ class MultilabelEvaluation(HeadsEvaluation):
     def accuracy_json(self) -> Json:
         means = ("auroc", "average_precision", "macro_f1")
         figures = self._as_json(*means, *(f"{name}_by_nec" for name in means))
-        return super().accuracy_json() | {"multilabel": True} | figures | self._known("auroc_dense")
+        return super().accuracy_json() | figures | self._known("auroc_dense")
 
     def _training_json(self) -> Json:
         return super()._training_json() | self._as_json("val_auroc_by_nec")
