@@ -38,8 +38,8 @@ lint: .venv/.all
 constraints: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv pip compile pyproject.toml --output-file constraints.txt $(UPGRADE) --quiet \
-	  --extra dev --extra docs --extra cub --extra tfds --universal --python-version 3.11 \
-	  --no-annotate --custom-compile-command "make constraints"
+	  --extra dev --extra docs --extra cub --extra tfds --extra onnx --extra serve \
+	  --universal --python-version 3.11 --no-annotate --custom-compile-command "make constraints"
 
 # The TPU compiler, for the tests that use it. JAX would look for a TPU if it were on the path.
 .venv/libtpu: | $(BIN)/python
@@ -51,7 +51,7 @@ $(BIN)/python:
 
 .venv/.dev: EXTRAS := [dev]
 .venv/.docs: EXTRAS := [docs]
-.venv/.all: EXTRAS := [dev,docs,precompute,cub,tfds]
+.venv/.all: EXTRAS := [dev,docs,precompute,cub,tfds,onnx,serve]
 # The known versions may lack a build for this machine, or clash with a constraint of its own pip.
 .venv/.core .venv/.dev .venv/.docs .venv/.all: pyproject.toml constraints.txt cbm_jax/solver/native/kernels.c | $(BIN)/python
 	@echo "Installing .$(EXTRAS) into .venv, with the versions in constraints.txt"

@@ -10,6 +10,7 @@ import typer
 import cbm_jax
 from cbm_jax.cli import options as o
 from cbm_jax.errors import CbmError
+from cbm_jax.extras import needs_extra
 
 Format = StrEnum("Format", "text json csv")
 FigureFormat = StrEnum("FigureFormat", "png svg pdf")
@@ -218,6 +219,14 @@ def export(
     activations: Annotated[
         bool, typer.Option(help="Also write the ANEC-evaluator's folder, where NEC applies.")
     ] = True,
+    onnx: Annotated[
+        bool, typer.Option("--onnx", help="Write model.onnx instead: from a photo to its reasons.")
+    ] = False,
+    nec: Head = None,
+    backbone: Annotated[
+        bool, typer.Option(help="Without it, model.onnx takes features in place of a photo.")
+    ] = True,
+    checkpoint: o.Checkpoint = None,
     store: o.MovedStore = None,
     overwrite: o.Overwrite = False,
 ) -> None:
@@ -225,6 +234,17 @@ def export(
     from cbm_jax.runs import exports
     from cbm_jax.runs.reopening import Run
 
+    if onnx:
+        with needs_extra("onnx", "--onnx"):
+            import onnxscript  # noqa: F401  PyTorch would miss it only after loading a backbone
+
+            from cbm_jax.deploy.export import export_onnx
+        path = export_onnx(Run(run, store), out, _parse_head(nec), backbone, checkpoint, overwrite)
+        o.show(f"In {out}: {path.name}, which gives what the library gives")
+        return
+    choices = {"--nec": nec, "--no-backbone": not backbone, "--checkpoint": checkpoint}
+    if given := [name for name, value in choices.items() if value]:
+        raise CbmError(f"{given[0]} goes with --onnx.")
     written = exports.export(Run(run, store), out, activations, overwrite)
     o.show(f"In {out}: {', '.join(written)}")
 

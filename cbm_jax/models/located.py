@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from cbm_jax.data.data import ConceptData
 from cbm_jax.data.limits import require_memory
 from cbm_jax.models.batch import Batch
 from cbm_jax.models.interventions import Interventions
@@ -88,7 +87,7 @@ class LocatedModel(ConceptModel):
 
         return self.compute(features, of_batch)
 
-    def places(self, data: ConceptData) -> tuple[np.ndarray, np.ndarray]:
+    def places(self, data: Any) -> tuple[np.ndarray, np.ndarray]:
         points, unplaced = self.compute(data, lambda batch: _look(batch)[1:])
         return points[:, self.parts], unplaced[:, self.parts]
 
@@ -109,7 +108,8 @@ def _look(batch: Batch) -> _View:
 
 def _view(model: LocatedModel, logits: Any, tokens: Any) -> _View:
     points, sharpness = peaks(maps := jnp.exp(model.arrays.layer.attend(tokens).log_maps))
-    is_seen = jnp.zeros(sharpness.shape, bool).at[:, model.parts].max(logits > 0)
+    is_of_part = model.parts[:, None] == jnp.arange(sharpness.shape[1])
+    is_seen = (logits > 0).astype(float) @ is_of_part.astype(float) > 0
     return _View(maps, points, jnp.select([~is_seen, sharpness < _LEAST_SHARPNESS], [1, 2]))
 
 

@@ -270,10 +270,11 @@ class Model(ABC):
         """Like `saved`, in the layout of `docs/export.md`, for other tools to read."""
         return self.saved()
 
-    def replay(self, data: ConceptData, keys: list[str]) -> Json:
+    def replay(self, data: Any, keys: list[str]) -> Json:
         """All that lies before the classifiers `keys`, so that a report can decide as they do.
 
-        Without it, the report shows decisions that have no switches.
+        Without it, the report shows decisions that have no switches. Like `places`, it must read
+        `data` through `compute`, so that an export to ONNX can trace it.
         """
         return {}
 
@@ -303,7 +304,7 @@ class Model(ABC):
             "with the method located-cbm."
         )
 
-    def places(self, data: ConceptData) -> tuple[np.ndarray, np.ndarray] | None:
+    def places(self, data: Any) -> tuple[np.ndarray, np.ndarray] | None:
         """Its best guess of each concept's place, if it has any. No map is kept.
 
         That is images × concepts × (x, y), and for each point a position in `UNPLACED`.

@@ -46,8 +46,14 @@ class Backbone:
     def embed(self, prepared: Sequence[torch.Tensor]) -> np.ndarray:
         """One row of features for each image that `prepare` has been through."""
         batch = torch.stack(list(prepared)).to(self.device)
-        features = self._forward(batch).flatten(1).float().cpu().numpy()
-        return self.project(features) if self._is_projected else features
+        return self.forward(batch).cpu().numpy()
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        features = self._forward(pixels).flatten(1).float()
+        if not self._is_projected:
+            return features
+        assert self._projection is not None
+        return self._projection(features.cpu())  # which was taken out of the model, and so is there
 
     @torch.inference_mode()
     def project(self, features: np.ndarray) -> np.ndarray:

@@ -65,7 +65,7 @@ class Encoder(ABC):
     def _pixels(self, image: Image.Image) -> torch.Tensor: ...
 
     @abstractmethod
-    def _images(self, pixels: torch.Tensor) -> torch.Tensor: ...
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor: ...
 
     @abstractmethod
     def _tokens(self, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, Pool]:
@@ -96,13 +96,24 @@ class Encoder(ABC):
     @torch.inference_mode()
     def images(self, prepared: Sequence[torch.Tensor]) -> np.ndarray:
         with fastest_precision(self.model):
-            return _host(self._images(torch.stack(list(prepared)).to(self.device)))
+            return _host(self.forward(torch.stack(list(prepared)).to(self.device)))
 
     @torch.inference_mode()
     def regions(self, prepared: Sequence[torch.Tensor], grid: int) -> tuple[np.ndarray, np.ndarray]:
         """From one pass: each image's embedding, and one of the tokens in each cell of a grid."""
         with fastest_precision(self.model):
-            whole, tokens, pool = self._tokens(torch.stack(list(prepared)).to(self.device))
+            read = self._tokens(torch.stack(list(prepared)).to(self.device))
+        whole, cells = self._by_region(*read, grid)
+        return _host(whole), _host(cells)
+
+    def forward_regions(self, pixels: torch.Tensor, grid: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """`regions` of a tensor, in float32."""
+        return self._by_region(*self._tokens(pixels), grid)
+
+    @staticmethod
+    def _by_region(
+        whole: torch.Tensor, tokens: torch.Tensor, pool: Pool, grid: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         side = round(tokens.shape[1] ** 0.5)
         if grid > side:
             raise CbmError(f"The encoder has {side} × {side} tokens, too few for a grid of {grid}.")
@@ -112,7 +123,7 @@ class Encoder(ABC):
         cells = [
             pool(tokens[:, rows, columns].flatten(1, 2)) for rows in bands for columns in bands
         ]
-        return _host(whole), _host(torch.stack(cells, dim=1))
+        return whole, torch.stack(cells, dim=1)
 
     @torch.inference_mode()
     def texts(self, texts: Sequence[str]) -> np.ndarray:
@@ -149,7 +160,7 @@ class _Transformers(Encoder):
     def _pixels(self, image: Image.Image) -> torch.Tensor:
         return self._processor(images=image, return_tensors="pt")["pixel_values"][0]
 
-    def _images(self, pixels: torch.Tensor) -> torch.Tensor:
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         return self.model.get_image_features(pixel_values=pixels).pooler_output
 
     def _tokens(self, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, Pool]:
@@ -184,7 +195,7 @@ class _OpenClip(Encoder):
     def _pixels(self, image: Image.Image) -> torch.Tensor:
         return self._transform(image)
 
-    def _images(self, pixels: torch.Tensor) -> torch.Tensor:
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         return self.model.encode_image(pixels)
 
     def _tokens(self, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, Pool]:

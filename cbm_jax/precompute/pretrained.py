@@ -32,6 +32,7 @@ class RowModel(NamedTuple):
     encode: Callable[[list[Any]], dict[str, np.ndarray]]
     passes: int = 1  # through the network, for each picture
     most_passes: int = IMAGES_AT_ONCE  # in a batch
+    source: Any = None  # the backbone or the encoder
 
     @property
     def batch_size(self) -> int:
@@ -67,7 +68,10 @@ def load_encoder(spec: BackboneSpec, device: str | None = None) -> "Encoder":
 
 
 def backbone_rows(backbone: "Backbone | TokenBackbone", name: str = "features") -> RowModel:
-    return RowModel(backbone.origin, backbone.prepare, lambda batch: {name: backbone.embed(batch)})
+    def encode(batch: list[Any]) -> dict[str, np.ndarray]:
+        return {name: backbone.embed(batch)}
+
+    return RowModel(backbone.origin, backbone.prepare, encode, source=backbone)
 
 
 def encoder_rows(
@@ -91,7 +95,8 @@ def encoder_rows(
             arrays["patches"] = encoder.images(cells).reshape(len(batch), grid**2, -1)
         return arrays
 
-    return RowModel(encoder.origin, prepare, encode, grid**2 if mode == "crops" else 1)
+    passes = grid**2 if mode == "crops" else 1
+    return RowModel(encoder.origin, prepare, encode, passes, source=encoder)
 
 
 def release_gpu_memory() -> None:

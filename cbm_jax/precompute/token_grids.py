@@ -25,7 +25,7 @@ class TokenBackbone:
     """
 
     def __init__(self, backbone: Backbone, shape: TokenShape) -> None:
-        self._backbone, self._shape = backbone, shape
+        self._backbone, self._shape, self.model = backbone, shape, backbone.model
         self.origin = backbone.origin | {"frame": "whole"}
         # Each library crops the photo's centre in its own way, so its transform cannot be used.
         # What it does to black and to white gives its input size and its normalisation.
@@ -41,14 +41,16 @@ class TokenBackbone:
     @torch.inference_mode()
     def embed(self, prepared: Sequence[torch.Tensor]) -> np.ndarray:
         """Images × grid rows × grid columns × features, in float16."""
-        pixels = torch.stack(list(prepared)).to(self._backbone.device)
+        return self.forward(torch.stack(list(prepared)).to(self._backbone.device)).cpu().numpy()
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         layers = self._layers(pixels)
         early, last = layers[(len(layers) - 1) // 4], layers[-1]
         grid, widths = self._grid(last), self._widths(early, last)
         parts = [
             _pooled(layer, grid, width) for layer, width in zip((early, last), widths, strict=True)
         ]
-        return torch.cat(parts, dim=-1).half().cpu().numpy()
+        return torch.cat(parts, dim=-1).half()
 
     def _layers(self, pixels: torch.Tensor) -> list[torch.Tensor]:
         """Each layer's output, as images × channels × rows × columns."""

@@ -51,11 +51,11 @@ def _write(run: Run, folder: Path, scored: bool) -> None:
         _write_activations(run, folder / ACTIVATIONS)
     header = {"format": "cbm-jax export", "version": FORMAT_VERSION}
     about = {"method": model.provenance.method, "classes": model.classes}
-    inputs = {"backbone": _without_paths(origin.backbone), "patches": origin.patches}
+    inputs = {"backbone": without_paths(origin.backbone), "patches": origin.patches}
     write_json(folder / NAMES, header | about | names | inputs)
 
 
-def _without_paths(origin: Json) -> Json:
+def without_paths(origin: Json) -> Json:
     """An export is for sharing, so local models go by their last name and their digest."""
     local = {key: origin.get(key) or "" for key in ("model", "checkpoint")}
     paths = {key: Path(name.removeprefix("transformers:")) for key, name in local.items()}

@@ -309,7 +309,7 @@ class GatedModel(Model):
         names = self.names._replace(concepts=[self.names.concepts[at] for at in left])
         return self._changed(_keep_concepts(self.arrays.network, kept), self.inference, names)
 
-    def replay(self, data: ConceptData, keys: list[str]) -> Json:
+    def replay(self, data: Any, keys: list[str]) -> Json:
         network, bars = self.arrays
         reading = self.compute(self.inputs(data, keys[-1]), lambda batch: batch.call(_reading))
         levels = {

@@ -220,8 +220,9 @@ class ConceptModel(Model):
         layer = _grouped(self.arrays.layer.blind_to(directions, centre), self.names)
         return self.with_arrays(self.arrays._replace(layer=layer))
 
-    def replay(self, data: ConceptData, keys: list[str]) -> Json:
-        parts, logits = jax.device_get(self.arrays), self.concept_evidence(data).to_array()
+    def replay(self, data: Any, keys: list[str]) -> Json:
+        parts = jax.device_get(self.arrays)
+        logits = self.compute(data, lambda batch: batch.reading[: len(batch)])
         arrays = parts.scoring._asdict() | parts.intervention_values._asdict()
         return {"scored": {"logits": logits, **arrays}}
 

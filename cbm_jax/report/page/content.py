@@ -9,7 +9,7 @@ from cbm_jax.data.concept_labels import MISSING
 from cbm_jax.data.data import ConceptData
 from cbm_jax.data.origin import Json
 from cbm_jax.methods.labelled import RARE
-from cbm_jax.models.model import UNPLACED
+from cbm_jax.models.model import UNPLACED, Model
 from cbm_jax.report.page import outcomes, replay
 from cbm_jax.report.page.album import Album
 from cbm_jax.report.page.concepts import concept_content
@@ -40,25 +40,16 @@ def page_content(survey: Survey, audit: Json | None) -> Json:
     facts = zip(rows.tolist(), names, outcomes.as_lists(survey, y), unknown, strict=True)
     return {
         "metrics": survey.metrics,
-        "classes": class_titles(model.classes),
+        **model_content(model),
         "classSizes": test.class_members().sum(axis=0).tolist(),
         "concepts": concepts,
-        "groups": [
-            {"name": each.name, "members": each.positions(model.concepts), "values": each.values}
-            for each in model.names.groups
-        ],
-        "hasProbabilities": model.has_probabilities,
-        "scoreMeaning": model.wording.score,
-        "task": {"noun": model.task.noun, "score": model.task.score},
         "main": survey.main,
         "heads": [
             {
-                "key": key,
-                "title": key if key.isdecimal() else survey.classifiers[key].title.capitalize(),
-                "phrase": survey.classifiers[key].phrase,
+                **replay.classifier(model, key, key in replayed),
+                "recorded": None if key in replayed else replay.recorded(survey, key, rows),
                 "predicted": outcomes.as_lists(survey, predicted[chosen]),
                 **outcomes.tallies(survey, predicted),
-                **replay.classifier(survey, key, rows, key in replayed),
             }
             for key, predicted in survey.findings.predicted.items()
         ],
@@ -80,6 +71,20 @@ def page_content(survey: Survey, audit: Json | None) -> Json:
         },
         "pictureNotes": list(album.notes()),
         "imageNotes": list(_image_notes(len(rows), len(test.rows), all_pictured)),
+    }
+
+
+def model_content(model: Model) -> Json:
+    """The names and the words that depend on no data."""
+    return {
+        "classes": class_titles(model.classes),
+        "groups": [
+            {"name": each.name, "members": each.positions(model.concepts), "values": each.values}
+            for each in model.names.groups
+        ],
+        "hasProbabilities": model.has_probabilities,
+        "scoreMeaning": model.wording.score,
+        "task": {"noun": model.task.noun, "score": model.task.score},
     }
 
 

@@ -12,6 +12,7 @@ from scipy.sparse import csr_array
 
 from cbm_jax.data.origin import Json
 from cbm_jax.metrics.decisions import keep_largest
+from cbm_jax.models.model import Model
 from cbm_jax.report.survey import Survey
 from cbm_jax.tasks.explanation import Explanation
 
@@ -44,28 +45,32 @@ def numbers_per_image(survey: Survey, replayed: list[str]) -> int:
     return names + (_size(survey, replayed, 2) - _size(survey, replayed, 1) if replayed else 0)
 
 
-def classifier(survey: Survey, key: str, rows: np.ndarray, is_replayed: bool) -> Json:
-    weight, bias = survey.classifiers[key].linear
+def classifier(model: Model, key: str, is_whole: bool) -> Json:
+    chosen = model.classifiers[key]
+    weight, bias = jax.device_get(chosen.linear)
     return {
-        "first": survey.classifiers[key].first,
-        "calibration": {k: packed(v) for k, v in survey.model.calibration(key)._asdict().items()},
-        "weights": _matrix(weight if is_replayed else keep_largest(weight, SHOWN_WEIGHTS)),
+        "key": key,
+        "title": key if key.isdecimal() else chosen.title.capitalize(),
+        "phrase": chosen.phrase,
+        "first": chosen.first,
+        "calibration": {k: packed(v) for k, v in model.calibration(key)._asdict().items()},
+        "weights": _matrix(weight if is_whole else keep_largest(weight, SHOWN_WEIGHTS)),
         "bias": packed(bias),
-        "recorded": None if is_replayed else _recorded(survey, key, rows),
     }
 
 
 def model_inputs(survey: Survey, rows: np.ndarray, replayed: list[str]) -> Json:
     """All that lies before the classifiers, for these rows."""
-
-    def encoded(leaf: Any) -> Any:
-        if isinstance(leaf, dict):
-            return {key: encoded(value) for key, value in leaf.items()}
-        if isinstance(leaf, csr_array):
-            return _matrix(leaf.toarray())
-        return packed(leaf) if isinstance(leaf, np.ndarray) else leaf
-
     return encoded(survey.model.replay(survey.test.with_(rows=rows), replayed)) if replayed else {}
+
+
+def encoded(leaf: Any) -> Any:
+    """What `Model.replay` gives, with its arrays as text."""
+    if isinstance(leaf, dict):
+        return {key: encoded(value) for key, value in leaf.items()}
+    if isinstance(leaf, csr_array):
+        return _matrix(leaf.toarray())
+    return packed(leaf) if isinstance(leaf, np.ndarray) else leaf
 
 
 def _size(survey: Survey, keys: list[str], images: int) -> int:
@@ -74,7 +79,7 @@ def _size(survey: Survey, keys: list[str], images: int) -> int:
     return sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(held))
 
 
-def _recorded(survey: Survey, key: str, rows: np.ndarray) -> list[Json]:
+def recorded(survey: Survey, key: str, rows: np.ndarray) -> list[Json]:
     """Decisions made here, which `decide` in `scripts/model.js` gives in place of its own."""
     model, head, data = survey.model, survey.classifiers[key], survey.test.with_(rows=rows)
     inputs, decisions = model.inputs(data, key), []
