@@ -3,6 +3,8 @@ from . import nn as nn
 from . import theory as theory
 from . import training as training
 from .analyses.audit.results import Audit as Audit
+from .analyses.changes import Changes as Changes
+from .analyses.changes import diff as diff
 from .analyses.comparison import Comparison as Comparison
 from .analyses.corrections import fit_evidence as fit_evidence
 from .analyses.evaluation import evaluate as evaluate
@@ -46,6 +48,7 @@ from .runs.analyses import ban as ban
 from .runs.analyses import correct as correct
 from .runs.data import load_data as load_data
 from .runs.embedding import embed as embed
+from .runs.grids import plot_grid as plot_grid
 from .runs.reports import write_report as write_report
 from .runs.runs import run as run
 from .runs.saving import load as load

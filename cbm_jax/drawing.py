@@ -26,6 +26,7 @@ from cbm_jax.io.files import staged
 
 BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#666666"
 PALETTE = (BLUE, ORANGE, "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", GREY, "#8c564b")
+FORMATS = ("png", "pdf", "svg")
 
 # SVG keeps text as text, and PDF embeds TrueType rather than the Type 3 that venues refuse.
 _STYLE: Any = {
@@ -73,11 +74,22 @@ def wrapped(name: object, width: int, lines: int = 3) -> str:
     return textwrap.fill(str(name), width, max_lines=lines, placeholder="…")
 
 
+def in_every_format(*stems: str) -> tuple[str, ...]:
+    """The names of the files that `save_figure` writes for paths that have no suffix."""
+    return tuple(f"{stem}.{suffix}" for stem in stems for suffix in FORMATS)
+
+
 def save_figure(figure: Figure, path: Path, **options: Any) -> None:
-    """With one warning if the font lacks letters, where Matplotlib gives one for each letter."""
-    with warnings.catch_warnings(record=True) as caught, staged(path) as draft:
+    """Save in the format that the suffix of `path` names, or without one in all `FORMATS`.
+
+    There is one warning if the font lacks letters, where Matplotlib gives one for each letter.
+    """
+    names = [path.name] if path.suffix else in_every_format(path.name)
+    with warnings.catch_warnings(record=True) as caught, matplotlib.rc_context(_STYLE):
         warnings.simplefilter("always", UserWarning)
-        figure.savefig(draft, bbox_inches="tight", **options)
+        for name in names:
+            with staged(path.with_name(name)) as draft:
+                figure.savefig(draft, bbox_inches="tight", **options)
     others = [each for each in caught if not _MISSING_GLYPH.match(str(each.message))]
     for each in others:
         warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
@@ -90,7 +102,7 @@ def save_figure(figure: Figure, path: Path, **options: Any) -> None:
 
 @contextmanager
 def new_figure(path: Path, width: float, height: float, **options: Any) -> Iterator[Figure]:
-    """A figure that is then saved, in the format that the suffix of `path` names."""
+    """A figure that is then saved, as by `save_figure`."""
     with matplotlib.rc_context(_STYLE):
         yield (figure := Figure(figsize=(width, height), **options))
         save_figure(figure, path, dpi=150, pad_inches=0.2)

@@ -9,6 +9,7 @@ import numpy as np
 
 from cbm_jax import progress
 from cbm_jax.data.data import ConceptData
+from cbm_jax.errors import CbmWarning
 from cbm_jax.methods import random_layer
 from cbm_jax.methods.base import Trial
 from cbm_jax.methods.probe import best_probe, measures
@@ -84,13 +85,23 @@ def _vectors(model: Model) -> str:
     return "embeddings" if model.provenance.origin.field == "embeddings" else "features"
 
 
+def with_warnings(model: Model, warnings: list[str]) -> Model:
+    """The model, which remembers these as the warnings of its training."""
+    if not warnings:
+        return model
+    return model.with_provenance(training=model.provenance.training | {"warnings": warnings})
+
+
 @contextmanager
-def prefixed_warnings(subject: str) -> Iterator[None]:
-    """Say which of several models a warning is about."""
+def prefixed_warnings(subject: str = "") -> Iterator[list[str]]:
+    """Say which of several models a warning is about. After the block, the list holds ours."""
+    texts: list[str] = []
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            yield
+            yield texts
     finally:  # they may explain the error that ended the block
+        texts += [str(each.message) for each in caught if issubclass(each.category, CbmWarning)]
         for warning in caught:
-            warnings.warn(f"{subject}: {warning.message}", warning.category, stacklevel=3)
+            text = f"{subject}: {warning.message}" if subject else str(warning.message)
+            warnings.warn(text, warning.category, stacklevel=3)

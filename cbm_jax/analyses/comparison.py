@@ -1,18 +1,23 @@
 """Several methods on the same data over several seeds, with the tables and the plot of that."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, cycle
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from matplotlib.axes import Axes
 from rich.console import Group
 from rich.text import Text
 
-from cbm_jax.analyses.evaluation import held_out_data
+from cbm_jax.analyses.corrections import ORDER_STYLES, ORDERS, count_axis
+from cbm_jax.analyses.evaluation import held_out_data, known_to
 from cbm_jax.analyses.sweep import plan_sweep, summarise
 from cbm_jax.analyses.trials import (
+    ModelKeeper,
     PointResult,
     ResultFolder,
     Row,
@@ -21,11 +26,14 @@ from cbm_jax.analyses.trials import (
     result_of,
     run_points,
     spread,
+    trial_name,
+    with_corrections,
 )
 from cbm_jax.data.data import ConceptData
 from cbm_jax.data.origin import Origin
 from cbm_jax.data.splits import Splits
-from cbm_jax.drawing import PALETTE, Grid, drawing, percent_axis, sentences, wrapped
+from cbm_jax.drawing import PALETTE, Grid, drawing, new_figure, percent_axis, sentences, wrapped
+from cbm_jax.errors import some
 from cbm_jax.methods.fitting import Experiment
 from cbm_jax.metrics.anec import average, default_nec
 from cbm_jax.models.model import Model
@@ -46,6 +54,7 @@ _FAITHFULNESS = {
     "true_support": "true support",
     "pointing": "pointing",
 }
+_WAYS = {"overwriting": "overwriting scores", "as_evidence": "as evidence"}
 _LATEX = {
     "\\": r"\textbackslash{}",
     "^": r"\textasciicircum{}",
@@ -68,15 +77,24 @@ class Comparison:
         summary: a row for each method, with its `name` and the mean of each test figure over the
             seeds, such as `anec_5` or `accuracy_low`, and their deviations (`anec_5_std`, …).
             With several labels an image, they are `auroc_5`, `average_precision_5` and so on.
-        runs: a row for each method and seed.
+        runs: a row for each method and seed. If its model was kept, `model` is its folder in `out`.
+        corrections: the curves of `correct`, for each model that true labels judge. A row is one
+            point: the `accuracy` of a `name` and `seed`, with so many `corrected`, in some `order`,
+            and `taken` by `"overwriting"` or `"as_evidence"`.
     """
 
     summary: list[Row]
     runs: list[Row]
+    corrections: list[Row] = field(default_factory=list, repr=False)
     task: Task = field(default=ONE_CLASS, repr=False)
 
     def __add__(self, other: "Comparison") -> "Comparison":
-        return replace(other, summary=self.summary + other.summary, runs=self.runs + other.runs)
+        return replace(
+            other,
+            summary=self.summary + other.summary,
+            runs=self.runs + other.runs,
+            corrections=self.corrections + other.corrections,
+        )
 
     def beside(self, published: Mapping[str, float]) -> "Comparison":
         """With a paper's figures, given in percent, as the columns `published_anec_5` and so on."""
@@ -91,30 +109,43 @@ def compare_seeds(
     splits: Splits,
     seeds: Sequence[int],
     folder: ResultFolder | None,
+    keeper: ModelKeeper | None,
 ) -> Comparison:
     """Train one method with each seed. Of a `grid`, the values best on validation are tested."""
     splits.require_test()
     experiment = experiment.model_copy(update={"train": experiment.train.resolved(splits.train)})
     points = plan_sweep(experiment, {**grid, "seed": seeds}, folds=None)
     # Without vmap a seed's figures are those of `fit` with that seed, to the bit.
-    results = run_points(points, splits, False, folder)
+    results = run_points(points, splits, False, folder, keeper, corrects=True)
     chosen = summarise(points, results).best if len(points) > len(seeds) else {}
-    by_seed = {
-        point.values["seed"]: result
-        for point, result in zip(points, results, strict=True)
-        if chosen.items() <= point.values.items()
-    }
+    best = [i for i, point in enumerate(points) if chosen.items() <= point.values.items()]
+    by_seed = {points[i].values["seed"]: results[i] for i in best}
     inputs = next(need for need in experiment.train.needs if need in splits.train.origins)
     origin, task = splits.train.origins[inputs], splits.train.task
-    return _tabulate(name, experiment, origin, task, by_seed, label(chosen))
+    found = _tabulate(name, experiment, origin, task, by_seed, label(chosen))
+    if keeper:
+        for row, i in zip(found.runs, best, strict=True):
+            row["model"] = keeper.holding(points[i], trial_name(folder, points[i]))
+    return found
 
 
-def compare_fitted(name: str, model: Model, data: ConceptData | Splits) -> Comparison:
-    """Test a model that is trained already."""
-    experiment, result = Experiment.of(model), result_of(model, None, held_out_data(model, data))
-    return _tabulate(
-        name, experiment, model.provenance.origin, model.task, {experiment.seed: result}
-    )
+def compare_fitted(models: Mapping[str, Model], data: ConceptData | Splits) -> Comparison:
+    """Test models that are trained already, on the classes that they all have."""
+    whole = data.require_test() if isinstance(data, Splits) else data
+    known = [name for model in models.values() for name in model.classes]
+    shared = [name for name in known if all(name in model.classes for model in models.values())]
+    test, added = whole, [name for name in whole.classes if name in known and name not in shared]
+    if added:
+        test = known_to(whole, [name for name in whole.classes if name not in added])
+    found = Comparison(summary=[], runs=[])
+    for name, model in models.items():
+        experiment, own = Experiment.of(model), held_out_data(model, test)
+        by_seed = {experiment.seed: with_corrections(result_of(model, None, own), model, own)}
+        row = _tabulate(name, experiment, model.provenance.origin, model.task, by_seed)
+        if added:
+            row.summary[0]["tested_without"] = some(added)
+        found += row
+    return found
 
 
 def _tabulate(
@@ -139,8 +170,21 @@ def _tabulate(
     return Comparison(
         summary=[which | about | spread(list(figures.values()))],
         runs=[which | {"seed": seed} | row for seed, row in figures.items()],
+        corrections=[
+            {"name": name, "seed": seed} | point
+            for seed, result in by_seed.items()
+            for point in _curve_points(result)
+        ],
         task=task,
     )
+
+
+def _curve_points(result: PointResult) -> Iterator[Row]:
+    curves: Any = result.get("corrections", {})
+    for way, order in product([way for way in _WAYS if way in curves], ORDERS):
+        about = {"nec": curves["nec"], "counted": curves["counted"], "taken": way, "order": order}
+        for count, accuracy in zip(curves["corrected"], curves[way][order], strict=True):
+            yield about | {"corrected": count, "accuracy": accuracy}
 
 
 def _figures(result: PointResult, task: Task, targets: list[int]) -> Row:
@@ -157,8 +201,8 @@ def _figures(result: PointResult, task: Task, targets: list[int]) -> Row:
     return row | {k: v for k, v in result.get("faithfulness", {}).items() if v is not None}
 
 
-def grids(result: Comparison) -> list[Grid]:
-    """The tables: of methods with sparse heads, of those with gates, and of faithfulness."""
+def grids(result: Comparison, every_nec: bool = True) -> list[Grid]:
+    """The tables: of methods with sparse heads, at every NEC, of the rest, and of faithfulness."""
     summary, task, targets = result.summary, result.task, _targets(result)
     runs, key, short = summary[0]["runs"], task.score_by_nec, task.score_by_nec.upper()
     over = f"mean ± deviation over {runs} seeds" if runs > 1 else "one seed"
@@ -174,12 +218,15 @@ def grids(result: Comparison) -> list[Grid]:
         "not_reasons": "NOT reasons",
         "residual_share": "residual",
     }
-    columns = _with_published(columns)
-    columns = {key: name for key, name in columns.items() if any(key in row for row in sparse)}
-    cells = [[_marked(row), *(_cell(row, key) for key in columns)] for row in sparse]
-    found = [
-        Grid(f"Test {task.score_name} in percent; {over}", ["method", *columns.values()], cells)
-    ]
+    tables = {f"Test {task.score_name} in percent; {over}": columns}
+    if every_nec and len(targets) > 1:
+        by_nec = {f"{key}_{n}": f"{short}-{n}" for n in (*targets, "avg")}
+        tables[f"Test {task.score_name} at every NEC, in percent; {over}"] = by_nec
+    found = []
+    for title, columns in tables.items():
+        columns = {k: v for k, v in _with_published(columns).items() if any(k in r for r in sparse)}
+        cells = [[_marked(row), *(_cell(row, key) for key in columns)] for row in sparse]
+        found.append(Grid(title, ["method", *columns.values()], cells))
 
     levels = [(row, at) for row in summary for at in row["levels"].split(", ") if at]
     columns = _with_published({task.score: task.score_name} | _OF_A_LEVEL)
@@ -205,7 +252,8 @@ def grids(result: Comparison) -> list[Grid]:
 
 
 def as_terminal(result: Comparison) -> Group:
-    return Group(*(Group(grid, Text()) for grid in grids(result)), sentences(_notes(result)))
+    tables = grids(result, every_nec=False)  # that one is wider than a terminal
+    return Group(*(Group(grid, Text()) for grid in tables), sentences(_notes(result)))
 
 
 def as_markdown(result: Comparison) -> str:
@@ -238,28 +286,76 @@ def plot_comparison(result: Comparison, path: Path) -> None:
     """Accuracy against NEC. A method that has none is a dashed line, at its finest level."""
     targets, task, key = _targets(result), result.task, result.task.score_by_nec
     with drawing(path, height=4.2) as axes:
-        for row, colour, marker in zip(result.summary, cycle(PALETTE), cycle("osD^v")):
+        for at, row in enumerate(result.summary):
             if level := row["levels"].rpartition(" ")[2]:
-                name = f"{row['name']} ({level})"
-                axes.axhline(row[f"{task.score}_{level}"], c=colour, ls="--", lw=1, label=name)
+                mean, colour = row[f"{task.score}_{level}"], _style(at)["color"]
+                deviation = row.get(f"{task.score}_{level}_std") or 0
+                name = wrapped(f"{row['name']} ({level})", 40)
+                axes.axhline(mean, c=colour, ls="--", lw=1, label=name)
+                axes.axhspan(mean - deviation, mean + deviation, color=colour, alpha=0.1, lw=0)
                 continue
             reached = [nec for nec in targets if row.get(f"{key}_{nec}") is not None]
             means, spreads = ([row[f"{key}_{n}{s}"] or 0 for n in reached] for s in ("", "_std"))
-            axes.errorbar(
-                reached,
-                means,
-                spreads,
-                c=colour,
-                marker=marker,
-                ms=4,
-                label=wrapped(_marked(row), 40),
-            )
+            _draw_band(axes, reached, means, spreads, _marked(row), at)
         axes.set(
-            title=f"Test {task.score_name}",
+            ylabel=f"Test {task.score_name}",
             xlabel="NEC (non-zero weights per class)",
             xticks=targets,
         )
         percent_axis(axes.yaxis)
+
+
+def plot_compared_corrections(result: Comparison, path: Path) -> None:
+    """Accuracy against corrections, with a panel for each order and each way of taking them."""
+    curves: defaultdict[Any, Any] = defaultdict(lambda: defaultdict(dict))
+    for row in result.corrections:
+        curve = curves[row["taken"], row["order"], row["name"]][row["seed"]]
+        curve[row["corrected"]] = row["accuracy"]
+    ways = list(dict.fromkeys(way for way, _, _ in curves))
+    necs = {row["nec"] for row in result.corrections} - {None}
+    names = {
+        row["name"]: row["name"]
+        + f" (NEC {row['nec']})" * (len(necs) > 1 and row["nec"] is not None)
+        + " (by attribute)" * (row["counted"] == "groups")
+        for row in result.corrections
+    }
+    with new_figure(path, 9, 0.6 + 2.6 * len(ways), layout="constrained") as figure:
+        panels = figure.subplots(len(ways), len(ORDERS), sharex=True, sharey="row", squeeze=False)
+        for axes, (way, order) in zip(panels.flat, product(ways, ORDERS), strict=True):
+            for at, name in enumerate(row["name"] for row in result.summary):
+                if by_seed := curves.get((way, order, name)):
+                    _draw_band(axes, *_over_seeds(list(by_seed.values())), names[name], at)
+            axes.set_title(f"{ORDER_STYLES[order][0].capitalize()},\n{_WAYS[way]}", size=10)
+            axes.set(xlabel="Concepts corrected in each image", ylabel="Test accuracy")
+            percent_axis(axes.yaxis)
+            axes.label_outer()
+            axes.grid(alpha=0.25)
+        count_axis(panels[0, 0], max(row["corrected"] for row in result.corrections))
+        entries = panels[0, 0].get_legend_handles_labels()
+        figure.legend(*entries, frameon=False, loc="outside lower center", ncols=4)
+
+
+def _over_seeds(curves: list[dict[int, float]]) -> tuple[list[int], np.ndarray, np.ndarray]:
+    """Counts, with the curves' mean and deviation. A curve is level once all is corrected."""
+    counts = list(max(curves, key=max))
+    values = np.array([np.interp(counts, list(each), list(each.values())) for each in curves])
+    return counts, values.mean(axis=0), values.std(axis=0, ddof=min(1, len(curves) - 1))
+
+
+def _draw_band(axes: Axes, x: list[int], means: Any, spreads: Any, name: str, at: int) -> None:
+    """A line in a band of one deviation. A single point has a bar instead."""
+    style = _style(at)
+    axes.plot(x, means, ms=3.5, label=wrapped(name, 40), **style)
+    low, high = np.subtract(means, spreads), np.add(means, spreads)
+    if len(x) > 1:
+        axes.fill_between(x, low, high, color=style["color"], alpha=0.18, lw=0)
+    else:
+        axes.vlines(x, low, high, color=style["color"])
+
+
+def _style(at: int) -> dict[str, Any]:
+    """That of the summary's row `at`, in every figure."""
+    return {"color": PALETTE[at % len(PALETTE)], "marker": "osD^v"[at % 5]}
 
 
 def _with_published(columns: dict[str, str]) -> dict[str, str]:
@@ -295,6 +391,9 @@ def _notes(result: Comparison) -> Iterator[str]:
     for row in summary:
         if row.get("chosen"):
             yield f"Chosen on validation for {row['name']}: {row['chosen']}."
+    if fitted := [row for row in summary if row.get("tested_without")]:
+        names, classes = "; ".join(row["name"] for row in fitted), fitted[0]["tested_without"]
+        yield f"Tested without {classes}, which not all of them have: {names}."
     if (targets := _targets(result)) and targets != list(NEC_TARGETS):
         mean, listed = f"{result.task.score_by_nec.upper()}-avg", ", ".join(map(str, targets))
         yield f"{mean} is over NEC {listed}, and not the paper's six."

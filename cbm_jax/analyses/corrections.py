@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
-from matplotlib.ticker import MaxNLocator, ScalarFormatter
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
@@ -18,7 +19,7 @@ from cbm_jax.data.concept_labels import MISSING, MatchedLabels
 from cbm_jax.data.data import ConceptData
 from cbm_jax.data.splits import Splits
 from cbm_jax.drawing import BLUE, GREY, ORANGE, drawing, percent, percent_axis, plain_table
-from cbm_jax.errors import CbmError, MissingDataError, argument
+from cbm_jax.errors import CbmError, MissingDataError, argument, warn
 from cbm_jax.methods import METHODS
 from cbm_jax.methods.fitting import trial_of
 from cbm_jax.models.batch import Batch
@@ -32,12 +33,13 @@ _TRUST_COUNTS = np.array([1, 3, 10, 30])  # of corrections in an image, for choo
 _MOST_LOGITS = 2**22  # of the corrected validation images
 _ROWS_AT_ONCE = 4096
 _COUNTS = (0, 1, 2, 3, 4, 5, 7, 10, 15, 20, 30, 50, 100, 200, 500, 1000, 2000, 5000)
-_ORDERS = {
+ORDER_STYLES = {
     "random": ("random order", GREY),
     "uncertain": ("most uncertain first", BLUE),
     "influential": ("most influential first", ORANGE),
 }
 _MOST_ON_A_LINEAR_AXIS = 30
+_TICKS = (0, 1, 3, 10, 30, 100, 300, 1000, 3000)
 
 
 class Beliefs(NamedTuple):
@@ -180,6 +182,17 @@ def fit_evidence(model: Model, data: ConceptData | Splits, nec: Nec = None) -> E
     rates = _rates(true_labels(model, trial.train, "training"), trial.train)
     evidence = Evidence(model.concepts, model.classes, rates, trust=1.0)
     return replace(evidence, trust=_trust(model, evidence, trial.val, model.classifier_key(nec)))
+
+
+def evidence_if_known(model: Model, splits: Splits, nec: Nec) -> Evidence | None:
+    """The evidence of corrections, or `None` if the training images have no true labels."""
+    if splits.train.true_labels is None or not model.task.compares_classes:
+        return None
+    try:
+        return fit_evidence(model, splits, nec)
+    except MissingDataError as error:
+        warn(f"Only overwriting is measured. {error}")
+        return None
 
 
 def _rates(truth: MatchedLabels, train: ConceptData) -> np.ndarray:
@@ -333,7 +346,7 @@ def corrections_table(result: Corrections) -> Group:
 
 
 def _table(result: Corrections, by_order: dict[str, list[float]]) -> Table:
-    table = plain_table("corrected", *(_ORDERS[order][0] for order in by_order))
+    table = plain_table("corrected", *(ORDER_STYLES[order][0] for order in by_order))
     for count, *row in zip(result["corrected"], *by_order.values(), strict=True):
         table.add_row(str(count), *map(percent, row))
     return table
@@ -342,19 +355,25 @@ def _table(result: Corrections, by_order: dict[str, list[float]]) -> Table:
 def plot_corrections(result: Corrections, path: Path) -> None:
     with drawing(path) as axes:
         for order, accuracy in result["accuracy"].items():
-            name, colour = _ORDERS[order]
+            name, colour = ORDER_STYLES[order]
             axes.plot(result["corrected"], accuracy, "o-", c=colour, label=name, ms=4)
         for order, accuracy in result["overwriting"].items() if "as_evidence" in result else ():
-            name, colour = _ORDERS[order]
+            name, colour = ORDER_STYLES[order]
             axes.plot(result["corrected"], accuracy, "--", c=colour, label=f"{name}, overwriting")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        if result["corrected"][-1] > _MOST_ON_A_LINEAR_AXIS:
-            axes.set_xscale("symlog", linthresh=1, linscale=0.3)
-            axes.xaxis.set_major_formatter(ScalarFormatter())
+        count_axis(axes, result["corrected"][-1])
         axes.set(
             title=_title(result), xlabel=f"{_counted(result).capitalize()} corrected in each image"
         )
         percent_axis(axes.yaxis)
+
+
+def count_axis(axes: Axes, most: int) -> None:
+    """Make the x-axis one of numbers of corrections, of which the first few matter most."""
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    if most > _MOST_ON_A_LINEAR_AXIS:
+        axes.set_xscale("symlog", linthresh=1, linscale=0.3)
+        ticks = [count for count in _TICKS if count <= most]
+        axes.set_xticks(ticks, [*map(str, ticks)])
 
 
 def _title(result: Corrections) -> str:

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+import cbm_jax
 from cbm_jax.analyses.baselines import fit_baselines
 from cbm_jax.analyses.faithfulness import faithfulness_if_known
 from cbm_jax.data.concept_labels import MISSING, ConceptLabels
@@ -12,7 +15,7 @@ from cbm_jax.data.data import ConceptData
 from cbm_jax.data.groups import exclusive_groups
 from cbm_jax.data.names import concept_key
 from cbm_jax.data.splits import Splits
-from cbm_jax.errors import CbmError
+from cbm_jax.errors import CbmError, argument, some
 from cbm_jax.methods import METHODS
 from cbm_jax.methods.fitting import trial_of
 from cbm_jax.metrics.concepts import ranking_columns
@@ -80,6 +83,48 @@ def held_out_data(model: Model, data: ConceptData | Splits) -> ConceptData:
         )
     test = data.require_test() if isinstance(data, Splits) else data
     return test.for_model(model.classes, model.task)
+
+
+def model_and_test(
+    run: str | Path | Model,
+    data: ConceptData | Splits | None = None,
+    store: str | Path | None = None,
+) -> tuple[Model, ConceptData]:
+    """What an analysis works on, given a model with `data`, or a run's folder.
+
+    A run has its own test split, unless there is `data`. `store` says where its store is, if that
+    has moved. The classes are left as the data has them.
+    """
+    if store and data is not None:
+        raise CbmError(f"{argument('store')} gives a run its own data. Leave out that or `data`.")
+    if isinstance(run, str | Path):  # this layer knows of no folder, so it calls up to the package
+        model = cbm_jax.load(run)
+        return model_and_test(model, cbm_jax.load_data(store, run=run) if data is None else data)
+    if not isinstance(run, Model):
+        raise CbmError(f"Give a model or a run's folder, not a {type(run).__name__}.")
+    if not isinstance(data, ConceptData | Splits):
+        raise CbmError("A model needs test examples. Give `data` as a ConceptData or Splits.")
+    test = data.require_test() if isinstance(data, Splits) else data
+    test.task.require(run.task, "the model")
+    return run, test
+
+
+def positions_among(names: list[Any], classes: list[Any]) -> np.ndarray:
+    """Where each of `names` is among `classes`, or -1 if nowhere."""
+    position = {name: at for at, name in enumerate(classes)}
+    return np.array([position.get(name, -1) for name in names], np.int32)
+
+
+def known_to(data: ConceptData, classes: list[Any]) -> ConceptData:
+    """The examples that say something of these classes, indexed by them."""
+    narrowed = data.with_positions(classes, positions_among(data.classes, classes))
+    is_known = (narrowed.encoded_labels != MISSING).reshape(len(data), -1).any(axis=1)
+    if not is_known.any():
+        raise CbmError(
+            f"No test image is of a class that all the models have. The images are of "
+            f"{some(data.classes)}. Give a class the same name for every model."
+        )
+    return narrowed[is_known]
 
 
 def concept_columns(model: Model, test: ConceptData) -> ConceptColumns:

@@ -6,12 +6,13 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, NotRequired, Protocol, TypedDict
 
 import numpy as np
 
 from cbm_jax import devices, progress
-from cbm_jax.analyses.baselines import prefixed_warnings
+from cbm_jax.analyses.baselines import prefixed_warnings, with_warnings
+from cbm_jax.analyses.corrections import Corrections, correction_curves, evidence_if_known
 from cbm_jax.analyses.faithfulness import faithfulness_if_known
 from cbm_jax.analyses.numerics import numerics_digest
 from cbm_jax.data.data import ConceptData
@@ -51,6 +52,17 @@ class PointResult(TypedDict):
     faithfulness: dict[str, float | None]  # on the test split; empty without true labels
     variant: list[str]
     converged: bool
+    corrections: NotRequired[Corrections]  # in a comparison, if there are true labels
+
+
+class ModelKeeper(Protocol):
+    """Keeps the model of each run. `trial` names the data and the settings that made it."""
+
+    def holding(self, point: Point, trial: str) -> str | None:
+        """The folder that holds this very model, if one does."""
+
+    def keep(self, point: Point, trial: str, model: Model) -> None:
+        """Save the model, in place of any earlier one of that row and seed."""
 
 
 class ResultFolder(NamedTuple):
@@ -76,15 +88,14 @@ class ResultFolder(NamedTuple):
             write_json(self._file(point), signed(asked | dict(result)))
 
     def _file(self, point: Point) -> Path:
-        """After an upgrade it is another file, so that no table mixes old and new figures."""
-        identity = [
-            self.data_identity,
-            point.experiment.experiment(),
-            point.fold,
-            numerics_digest(),
-        ]
-        digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
-        return self.path / f"{digest[:16]}.json"
+        return self.path / f"{trial_name(self, point)}.json"
+
+
+def trial_name(folder: ResultFolder | None, point: Point) -> str:
+    """After an upgrade it is another name, so that no table mixes old and new figures."""
+    data = folder.data_identity if folder else None
+    identity = [data, point.experiment.experiment(), point.fold, numerics_digest()]
+    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def label(values: Mapping[str, Any]) -> str:
@@ -92,10 +103,22 @@ def label(values: Mapping[str, Any]) -> str:
 
 
 def run_points(
-    points: list[Point], splits: Splits, vmap: bool | None, folder: ResultFolder | None
+    points: list[Point],
+    splits: Splits,
+    vmap: bool | None,
+    folder: ResultFolder | None,
+    keeper: ModelKeeper | None = None,
+    corrects: bool = False,
 ) -> list[PointResult]:
-    """Train and test each of the points, which are all of one method."""
+    """Train and test each of the points, which are all of one method.
+
+    With a `keeper`, a run is done only if its model is still there. `corrects` adds the curves of
+    corrections to the results.
+    """
     results = {i: held for i, point in enumerate(points) if folder and (held := folder.read(point))}
+    if keeper:
+        kept = [keeper.holding(point, trial_name(folder, point)) for point in points]
+        results = {i: held for i, held in results.items() if kept[i]}
     if folder and np.ptp(devices.gather_hosts(np.array(len(results)))):
         raise CbmError(f"The hosts see different files in {folder.path}. Use a disk they share.")
     method = points[0].experiment.method
@@ -111,12 +134,18 @@ def run_points(
         batch = families[start : start + _DRAFTS_AT_ONCE]
         leaders = [points[family[0]] for family in batch]
         trials = [point.experiment.trial(splits, point.fold, checkpoints) for point in leaders]
-        drafts = fit_drafts([point.experiment for point in leaders], trials, vmap)
+        with prefixed_warnings() as of_drafts:
+            drafts = fit_drafts([point.experiment for point in leaders], trials, vmap)
         for family, trial, draft in zip(batch, trials, drafts, strict=True):
             for i, point in ((i, points[i]) for i in family):
-                with prefixed_warnings(label(point.values)):
+                with prefixed_warnings(label(point.values)) as of_heads:
                     model = replace(trial, head=point.experiment.head).finish(draft)
+                model = with_warnings(model, list(dict.fromkeys(of_drafts + of_heads)))
                 results[i] = result_of(model, trial.val, splits.test)
+                if corrects:
+                    results[i] = with_corrections(results[i], model, splits.require_test(), splits)
+                if keeper:
+                    keeper.keep(point, trial_name(folder, point), model)
                 if folder:
                     folder.write(point, results[i])
                 progress.say(f"Run {len(results)} of {len(points)}: {label(point.values)}")
@@ -143,6 +172,20 @@ def result_of(model: Model, val: ConceptData | None, test: ConceptData | None) -
         variant=either.variant,
         converged=either.converged,
     )
+
+
+def with_corrections(
+    result: PointResult, model: Model, test: ConceptData, splits: Splits | None = None
+) -> PointResult:
+    """With the curves of `correct`, if true labels judge the model. `splits` gives evidence."""
+    if not result["faithfulness"]:
+        return result
+    try:
+        evidence = evidence_if_known(model, splits, None) if splits else None
+        return {**result, "corrections": correction_curves(model, test, None, 0, evidence)}
+    except CbmError as error:
+        warn(f"There is no curve of corrections. {error}")
+        return result
 
 
 def has_heads(result: PointResult) -> bool:

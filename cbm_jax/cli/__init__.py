@@ -32,6 +32,8 @@ for command in (
     report.audit,
     report.correct,
     report.ban,
+    report.diff,
+    report.grid,
     report.export,
     report.verify,
     # Studies.

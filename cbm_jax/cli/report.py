@@ -213,6 +213,38 @@ def ban(
     o.show(f"The run without {some(narrower.provenance.banned)} is in {out}")
 
 
+def diff(
+    old: Annotated[str, typer.Argument(metavar="OLD", help="The earlier run's folder.")],
+    new: Annotated[str, typer.Argument(metavar="NEW", help="The later run's folder.")],
+    nec: Head = None,
+    store: o.MovedStore = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every row.")] = False,
+) -> None:
+    """List the classes and photos that got worse."""
+    changes = cbm_jax.diff(old, new, nec=_parse_head(nec), store=store)
+    o.show(json.dumps(changes.to_json(), indent=2, ensure_ascii=False) if as_json else changes)
+
+
+def grid(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Runs, or a comparison.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="A .png, .pdf or .svg.")],
+    images: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--image",
+            metavar="ID|PATH",
+            help="A test image, or another photo. Repeatable. [default: four test images]",
+        ),
+    ] = None,
+    nec: Head = None,
+    top: Annotated[int, typer.Option(min=0, help="How many concepts to show.")] = 5,
+    store: o.MovedStore = None,
+) -> None:
+    """Draw several photos' explanations, run beside run."""
+    path = cbm_jax.plot_grid(runs, out, images or (), nec=_parse_head(nec), top=top, store=store)
+    o.show(f"The figure is {path}")
+
+
 def export(
     run: o.RunFolder,
     out: Annotated[Path, typer.Option(help="The folder for the files.")],

@@ -137,7 +137,7 @@ def compare(config: "Config") -> None:
     from cbm_jax.runs import studies
 
     o.show(as_terminal(studies.compare_config(config)))
-    o.show(f"The tables and the plot are in {config.out}")
+    o.show(f"The tables, the figures and the models are in {config.out}")
 
 
 Features = Annotated[

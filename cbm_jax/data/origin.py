@@ -38,5 +38,8 @@ class Gallery(Protocol):
     def name(self, row: int) -> str:
         """What the image is called, such as its path."""
 
+    def fingerprint(self, row: int) -> str:
+        """What the image is known by in other data too, whatever its name there."""
+
     def opener(self) -> Callable[[int], "Image.Image"]:
         """A function that opens a row's image. Raises `CbmError` if the images are gone."""

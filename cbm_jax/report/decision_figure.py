@@ -134,14 +134,17 @@ def _bar_name(reason: Reason, number: int) -> str:
     return f"{textwrap.fill(name, 23, max_lines=2, placeholder='…')} (p {reason.probability:.2f})"
 
 
-def draw_points(picture: Axes, places: Sequence[Place]) -> None:
-    """Each reason's number at its point. Reasons of one part share a point."""
+def draw_points(picture: Axes, places: Sequence[Place], size: float = 8) -> None:
+    """Each reason's number at its point. Those that would hide one another share a marker."""
+    inches = np.array(picture.bbox.size) / picture.figure.dpi
+    markers = inches * 72 / (1.3 * size)  # how many fit along each side
     numbers: dict[tuple[float, float], list[str]] = {}
     for number, (point, _) in enumerate(places, start=1):
         if point:
-            numbers.setdefault(point, []).append(str(number))
+            near = (at for at in numbers if (abs(np.subtract(at, point)) * markers < 1).all())
+            numbers.setdefault(next(near, point), []).append(str(number))
     for point, labels in numbers.items():
-        picture.text(*point, ",".join(labels), size=8, ha="center", va="center", bbox=_MARKER)
+        picture.text(*point, ",".join(labels), size=size, ha="center", va="center", bbox=_MARKER)
 
 
 def draw_heat_maps(

@@ -9,10 +9,11 @@ from cbm_jax import devices
 from cbm_jax.analyses.audit import audit_model
 from cbm_jax.analyses.audit.results import Audit
 from cbm_jax.analyses.banning import ban_concepts, check_ban
+from cbm_jax.analyses.baselines import with_warnings
 from cbm_jax.analyses.corrections import (
     Corrections,
     correction_curves,
-    fit_evidence,
+    evidence_if_known,
     plot_corrections,
 )
 from cbm_jax.analyses.evaluation import held_out_data
@@ -20,11 +21,9 @@ from cbm_jax.data.data import ConceptData
 from cbm_jax.data.splits import Splits
 from cbm_jax.errors import (
     CbmError,
-    MissingDataError,
     argument,
     keeping_warnings,
     some,
-    warn,
     warnings_from_now,
 )
 from cbm_jax.io import checksums, remote
@@ -32,7 +31,6 @@ from cbm_jax.io.files import write_json
 from cbm_jax.io.outputs import Output, another_folder
 from cbm_jax.io.store.dataset import Wanted, choose_entry
 from cbm_jax.io.store.entry import Entry
-from cbm_jax.models.evidence import Evidence
 from cbm_jax.models.model import Model, Nec
 from cbm_jax.runs import run_folder
 from cbm_jax.runs.checkpoints import resumable
@@ -40,7 +38,7 @@ from cbm_jax.runs.claims import claimed
 from cbm_jax.runs.reopening import Run, open_run, refuse_run_arguments
 from cbm_jax.runs.reports import refresh_report
 from cbm_jax.runs.run_folder import CORRECTIONS, CORRECTIONS_PLOT, EVIDENCE
-from cbm_jax.runs.runs import evaluate_run, with_warnings
+from cbm_jax.runs.runs import evaluate_run
 from cbm_jax.runs.saving import require_no_model, write_model
 from cbm_jax.training.checkpoints import Checkpoints
 
@@ -161,7 +159,7 @@ def correct(
         if not isinstance(truth, ConceptData | Splits):
             raise CbmError("Give `truth` as a ConceptData of test examples with concept_labels.")
         test = held_out_data(run, truth)
-        evidence = _evidence(run, truth, nec) if isinstance(truth, Splits) else None
+        evidence = evidence_if_known(run, truth, nec) if isinstance(truth, Splits) else None
         return correction_curves(run, test, nec, seed, evidence, by_group)
     if isinstance(truth, ConceptData | Splits):
         raise CbmError("A run has its own test images. For other data, give cbm.load(run).")
@@ -170,7 +168,7 @@ def correct(
     warnings = warnings_from_now()
     splits = opened.splits_with(truth=opened.truth)
     test = splits.require_test()
-    evidence = _evidence(opened.model, splits, nec)
+    evidence = evidence_if_known(opened.model, splits, nec)
     result = correction_curves(opened.model, test, nec, seed, evidence, by_group)
     if devices.is_main_host():
         with opened.saving("corrections", warnings()) as draft:
@@ -181,17 +179,6 @@ def correct(
             write_json(draft / CORRECTIONS, result)
         refresh_report(opened)
     return result
-
-
-def _evidence(model: Model, splits: Splits, nec: Nec) -> Evidence | None:
-    """The evidence of corrections, or `None` if the training images have no true labels."""
-    if splits.train.true_labels is None or not model.task.compares_classes:
-        return None
-    try:
-        return fit_evidence(model, splits, nec)
-    except MissingDataError as error:
-        warn(f"Only overwriting is measured. {error}")
-        return None
 
 
 @remote.uploading()

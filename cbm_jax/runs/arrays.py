@@ -10,7 +10,7 @@ from cbm_jax import devices, progress
 from cbm_jax.data.checks import as_labels
 from cbm_jax.data.origin import Json
 from cbm_jax.data.table import Moments, Table
-from cbm_jax.drawing import save_figure
+from cbm_jax.drawing import in_every_format, save_figure
 from cbm_jax.errors import CbmError, argument, some
 from cbm_jax.io.arrays import read_bundle
 from cbm_jax.io.checksums import checksum
@@ -32,8 +32,8 @@ from cbm_jax.training.checkpoints import Checkpoints
 _NAMES = ("X_train", "y_train", "X_test", "y_test")
 _OPTIONAL_FOR_PATH = ("X_test", "y_test", "concepts", "groups", "penalty_factor")
 _HEADS, _STABILITY = "heads.npz", "stability.csv"
-_ANEC_FILES = (UNFINISHED, _HEADS, run_folder.PLOT, run_folder.METRICS)
-_PATH_FILES = (_HEADS, "cv.png", "path.png", _STABILITY, run_folder.METRICS)
+_ANEC_FILES = (UNFINISHED, _HEADS, *in_every_format("anec"), run_folder.METRICS)
+_PATH_FILES = (_HEADS, *in_every_format("cv", "path"), _STABILITY, run_folder.METRICS)
 
 
 def anec_of_file(data: Path, out: Path, settings: HeadSettings, overwrite: bool) -> Json:
@@ -65,7 +65,7 @@ def _fit_heads(
     if devices.is_main_host():
         with output.replacing() as draft:
             _write_heads(draft, saved)
-            Results(metrics).plot(draft / run_folder.PLOT)
+            Results(metrics).plot(draft / "anec")
             write_json(draft / run_folder.METRICS, metrics)
     return metrics
 
@@ -123,8 +123,8 @@ def _fit_path(
             saved |= {f"weight_{name}": head.weight, f"bias_{name}": head.bias}
         with output.replacing() as draft:
             _write_heads(draft, saved)
-            save_figure(plot_cv(cv), draft / "cv.png", dpi=150)
-            save_figure(plot_path(heads, drawn), draft / "path.png", dpi=150)
+            save_figure(plot_cv(cv), draft / "cv", dpi=150)
+            save_figure(plot_path(heads, drawn), draft / "path", dpi=150)
             if firmness and (rows := _stability_rows(firmness)):
                 write_csv(draft / _STABILITY, rows)
             write_json(draft / run_folder.METRICS, metrics)

@@ -13,7 +13,9 @@ from cbm_jax.runs.fill import with_truth
 from cbm_jax.runs.reopening import SAMPLE_STORE, Run
 
 
-def load_data(store: str | Path | None = None, **entries: str) -> Splits:
+def load_data(
+    store: str | Path | None = None, *, run: str | Path | None = None, **entries: str
+) -> Splits:
     """Everything in a store, as `.train`, `.val` and `.test` over memory maps.
 
     `.val` is `None` if the store has no validation split. `fit` then holds out the same share of
@@ -22,6 +24,7 @@ def load_data(store: str | Path | None = None, **entries: str) -> Splits:
     Args:
         store: a store's folder; or a run's, for just what that run was trained on. By default
             the built-in sample of 1,000 Fashion-MNIST images.
+        run: a run whose `store` has moved, for just what it was trained on.
         **entries: where the store has several of a kind, the one to take, as in
             `features="features-fbe0944d33ee"`. These are the `use.*` keys of a config.
 
@@ -34,10 +37,13 @@ def load_data(store: str | Path | None = None, **entries: str) -> Splits:
     roles = [role for role in Sources._fields if role not in ("store", "parts", "places")]
     if unknown := [role for role in entries if role not in roles]:
         raise CbmError(f"load_data chooses among {some(roles, 20)}, and not {some(unknown)}.")
-    if run_folder.is_run(path) and not Store.exists(path):
+    if run or (run_folder.is_run(path) and not Store.exists(path)):
+        held = Run(remote.local_copy(run), path if store else None) if run else Run(path)
         if entries:
-            raise CbmError(f"{path} is a run, whose entries are chosen already. Name its store.")
-        return Run(path).judged_splits
+            raise CbmError(
+                f"{held.path} is a run, whose entries are chosen already. Name its store."
+            )
+        return held.judged_splits
     opened, wanted = Store(path), {role: Wanted(name) for role, name in entries.items()}
     needs = ["features" if opened.entries("features") or "features" in entries else "embeddings"]
     optional = [role for role in roles if role != "truth" or role in entries]

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from cbm_jax.analyses.audit.results import Audit
-from cbm_jax.analyses.corrections import Corrections
+from cbm_jax.analyses.corrections import Corrections, plot_corrections
 from cbm_jax.analyses.evaluation import evaluate, held_out_data
 from cbm_jax.data.data import ConceptData
 from cbm_jax.data.origin import Json
@@ -148,6 +148,8 @@ def write_figures(
         plots["path"] = partial(figures.plot_path, survey, model.classes.index(explanation.label))
     if search := model.provenance.training.get("search"):
         plots["sparsity"] = partial(plot_search, search)
+    if (curves := _read_corrections(run)) and not run.is_outdated("corrections"):
+        plots["corrections"] = partial(plot_corrections, curves)
     picture = _pictures(run, [row], "The decision is drawn without its picture").get(row)
     frame = model.provenance.origin.backbone.get("frame", "whole")
     plots["decision"] = partial(draw_decision, explanation, picture, frame)

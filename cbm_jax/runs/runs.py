@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from cbm_jax import devices, progress
+from cbm_jax.analyses.baselines import with_warnings
 from cbm_jax.analyses.evaluation import evaluate_resumably
 from cbm_jax.data.origin import Json
 from cbm_jax.errors import argument, keeping_warnings, warn, warnings_from_now
@@ -89,12 +90,9 @@ def _require_room(config: Config, overwrite: bool) -> Path:
 def _train(config: Config, find_sources: Callable[[], Sources], held: Run | None) -> Run:
     """Train and save, or check that the run that is `held` was trained on the same data."""
     out, of_reading = config.required("out"), warnings_from_now()
-    trained_on = sources = find_sources()
-    if "truth" not in config.train.needs:
-        trained_on = trained_on._replace(truth=None)
-    if not learns_from_places(config, config.train.needs):
-        trained_on = trained_on._replace(places=None)
-    about_the_run = _describe_run(config, sources, trained_on, of_reading())
+    sources = find_sources()
+    trained_on = _learnt_from(config, sources)
+    about_the_run = describe_run(config, sources, of_reading())
     if held:
         reruns.require_same_sources(held, trained_on)
         progress.say(f"{out} is already trained with these settings")
@@ -109,17 +107,18 @@ def _train(config: Config, find_sources: Callable[[], Sources], held: Run | None
     return Run(out, sources.store.path)
 
 
-def with_warnings(model: Model, warnings: list[str]) -> Model:
-    """The model, which remembers these as the warnings of its training."""
-    if not warnings:
-        return model
-    return model.with_provenance(training=model.provenance.training | {"warnings": warnings})
+def _learnt_from(config: Config, sources: Sources) -> Sources:
+    """The sources, less those that only judge the model."""
+    if "truth" not in config.train.needs:
+        sources = sources._replace(truth=None)
+    if not learns_from_places(config, config.train.needs):
+        sources = sources._replace(places=None)
+    return sources
 
 
-def _describe_run(
-    config: Config, sources: Sources, trained_on: Sources, warnings: list[str]
-) -> Json:
+def describe_run(config: Config, sources: Sources, warnings: list[str]) -> Json:
     """What `run.json` says of the config and the data. `warnings` came as the data was read."""
+    trained_on = _learnt_from(config, sources)
     # Without images no pretrained model ran: `backbone` and `detector` say what made the store.
     stages = set() if config.images else {"preset", "embed", "annotate", "encode"}
     urls = {key: remote.location_of(at) for key, at in config if key in ("store", "out") and at}

@@ -15,6 +15,7 @@ from cbm_jax.analyses.comparison import (
     as_markdown,
     compare_fitted,
     compare_seeds,
+    plot_compared_corrections,
     plot_comparison,
 )
 from cbm_jax.analyses.sweep import (
@@ -27,6 +28,7 @@ from cbm_jax.analyses.sweep import (
 from cbm_jax.analyses.trials import ResultFolder, run_points
 from cbm_jax.data.data import ConceptData
 from cbm_jax.data.splits import Splits
+from cbm_jax.drawing import in_every_format
 from cbm_jax.errors import CbmError, MissingDataError, keeping_warnings, some, warn
 from cbm_jax.io import remote
 from cbm_jax.io.files import write_csv, write_json, write_text
@@ -39,12 +41,15 @@ from cbm_jax.runs.checkpoints import UNFINISHED, resumable
 from cbm_jax.runs.config import Config, config_of
 from cbm_jax.runs.data import load_data
 from cbm_jax.runs.fill import checked_stages, claim_out, sources_for, with_truth
+from cbm_jax.runs.kept import RUNS, KeptModels, folder_names
 from cbm_jax.runs.reruns import digests_of
 from cbm_jax.runs.run_folder import is_run
 from cbm_jax.training.checkpoints import Checkpoints
 
-_FILES = (UNFINISHED, "trials/", "trials.csv", "summary.csv", "sweep.png", "best.json")
-_SPARSITY_PLOT = "sparsity.png"
+_TABLES = ("trials.csv", "summary.csv", "best.json")
+_FILES = (UNFINISHED, "trials/", *in_every_format("sweep"), *_TABLES)
+_SPARSITY_PLOT = in_every_format("sparsity")
+_CURVES = "comparison-corrections"
 
 
 @remote.uploading()
@@ -91,7 +96,7 @@ def sweep_config(config: Config, splits: Splits | None = None) -> SweepResult:
     out, folder = config.out and config.required("out"), None
     points = plan_sweep(config, config.sweep.grid, config.sweep.folds)
     if out:
-        Output(out, (*_FILES, _SPARSITY_PLOT))
+        Output(out, (*_FILES, *_SPARSITY_PLOT))
     with claim_out(config), ExitStack() as stack:
         if splits is None:
             needs = {role for point in points for role in point.experiment.train.needs}
@@ -109,14 +114,14 @@ def sweep_config(config: Config, splits: Splits | None = None) -> SweepResult:
 def _write(result: SweepResult, out: Path) -> None:
     # A run in the same folder may have a plot of that name, which is not this sweep's to remove.
     has_gates = "val_active" in result.summary[0]
-    names = _FILES if is_run(out) and not has_gates else (_SPARSITY_PLOT, *_FILES)
+    names = _FILES if is_run(out) and not has_gates else (*_SPARSITY_PLOT, *_FILES)
     with Output(out, names).replacing() as draft:
         write_csv(draft / "trials.csv", result.trials)
         write_csv(draft / "summary.csv", result.summary)
         write_json(draft / "best.json", result.best)
-        plot_sweep(result, draft / "sweep.png")
+        plot_sweep(result, draft / "sweep")
         if has_gates:
-            plot_sweep_sparsity(result, draft / _SPARSITY_PLOT)
+            plot_sweep_sparsity(result, draft / "sparsity")
 
 
 def _plain(values: Any) -> Any:
@@ -142,8 +147,9 @@ def compare(
         data: `Splits` with a test split, or a store's folder. For fitted models, test data will do.
         methods: their names; by default all that the data can serve. Or a mapping from the name
             of each row to a fitted model or to its config keys, as in
-            `{"joint": {"method": "supervised", "train.scheme": "joint"}}`.
-        out: a folder for the tables, in CSV, Markdown and LaTeX, and the plot.
+            `{"joint": {"method": "supervised", "train.scheme": "joint"}}`. Fitted models are tested
+            on the classes that they all have.
+        out: a folder for the tables, the figures, and the models that are trained.
         settings: config keys that hold for every row, as in `{"head.nec": [5, 10]}`.
 
     Examples:
@@ -168,9 +174,8 @@ def compare(
         if isinstance(data, ConceptData):
             raise CbmError("Methods must be trained and tested. Give Splits(train=…, test=…).")
         result = _train_rows(config, data if isinstance(data, Splits) else None)
-    for name, model in models.items():
-        test = load_data(data) if isinstance(data, str | Path) else data
-        result += compare_fitted(name, model, test)
+    if models:
+        result += compare_fitted(models, load_data(data) if isinstance(data, str | Path) else data)
     return _written(result, output)
 
 
@@ -184,8 +189,9 @@ def compare_config(config: Config) -> Comparison:
 
 def _comparison_output(config: Config) -> Output | None:
     """Raises before any work if a file of the user's is in the way."""
-    tables = ("runs.csv", "comparison.md", "comparison.tex", "comparison.png", "comparison.csv")
-    return Output(config.out, (UNFINISHED, "trials/", *tables)) if config.out else None
+    figures = in_every_format("comparison", _CURVES)
+    tables = (RUNS, f"{_CURVES}.csv", "comparison.md", "comparison.tex", "comparison.csv")
+    return Output(config.out, (UNFINISHED, "trials/", *figures, *tables)) if config.out else None
 
 
 def _train_rows(config: Config, splits: Splits | None) -> Comparison:
@@ -203,9 +209,12 @@ def _train_claimed(
     if unknown := [name for name in asked.published if name not in {*asked.rows, *METHODS}]:
         raise CbmError(f"compare.published has figures of {some(unknown)}, which is no row.")
     optional = not (asked.methods or asked.rows)
+    keepers, folders = dict[str, KeptModels](), folder_names(rows)
     for name, row in rows.items():  # so that a mistake shows before hours of embedding
-        if row.images and not splits:
-            with _as_row(name, ()):
+        with _as_row(name, ()):
+            if out:
+                keepers[name] = KeptModels.of(row, folders[name], asked.seeds)
+            if row.images and not splits:
                 checked_stages(row, () if optional else row.needs)
     ready: dict[str, tuple[Splits, ResultFolder | None]] = {}
     for name, row in rows.items():  # all first, so that a mistake shows before hours of training
@@ -215,6 +224,8 @@ def _train_claimed(
                 ready[name] = splits, None
             else:
                 sources = sources_for(row)
+                if out:
+                    keepers[name].sources = sources
                 if METHODS[row.method].has_concepts:
                     sources = with_truth(sources)
                 folder = None
@@ -225,9 +236,9 @@ def _train_claimed(
     result = Comparison(summary=[], runs=[])
     for name, (data, folder) in ready.items():
         with _as_row(name, CbmError if optional else ()), prefixed_warnings(name):
-            row, published = rows[name], asked.published.get(name, {})
-            found = compare_seeds(name, row, row.sweep.grid, data, asked.seeds, folder)
-            result += found.beside(published)
+            row, keeper = rows[name], keepers.get(name)
+            found = compare_seeds(name, row, row.sweep.grid, data, asked.seeds, folder, keeper)
+            result += found.beside(asked.published.get(name, {}))
     if not result.summary and splits:
         raise CbmError("The data serves no method. The warnings say what each one lacks.")
     if not result.summary:
@@ -238,11 +249,14 @@ def _train_claimed(
 def _written(result: Comparison, output: Output | None) -> Comparison:
     if output and devices.is_main_host():
         with output.replacing() as draft:
-            write_csv(draft / "runs.csv", result.runs)
+            write_csv(draft / RUNS, result.runs)
             write_csv(draft / "comparison.csv", result.summary)
             write_text(draft / "comparison.md", as_markdown(result))
             write_text(draft / "comparison.tex", as_latex(result))
-            plot_comparison(result, draft / "comparison.png")
+            plot_comparison(result, draft / "comparison")
+            if result.corrections:
+                write_csv(draft / f"{_CURVES}.csv", result.corrections)
+                plot_compared_corrections(result, draft / _CURVES)
     return result
 
 

@@ -22,6 +22,7 @@ from cbm_jax.analyses.random_cbl import (
     plot_accuracy,
     plot_error,
 )
+from cbm_jax.drawing import in_every_format
 from cbm_jax.errors import CbmError, argument, some
 from cbm_jax.io.arrays import read_array
 from cbm_jax.io.files import write_json
@@ -41,8 +42,8 @@ SPECTRA: dict[str, Callable[..., np.ndarray]] = {
     "power-law": power_law,
     "spiked": spiked,
 }
-RESULTS, ERROR_PLOT, ACCURACY_PLOT = "theory.json", "error.png", "accuracy.png"
-FILES = (ERROR_PLOT, ACCURACY_PLOT, RESULTS)
+RESULTS, ERROR_PLOT, ACCURACY_PLOT = "theory.json", "error", "accuracy"
+FILES = (*in_every_format(ERROR_PLOT, ACCURACY_PLOT), RESULTS)
 
 
 @dataclass(frozen=True)

@@ -156,6 +156,11 @@ class Explanation:
         return None
 
     @property
+    def affirms(self) -> bool:
+        """Whether the decision is that the image has the `label`, rather than that it lacks it."""
+        return True
+
+    @property
     def regions(self) -> tuple[tuple[str, ...], ...]:
         """The concepts that count in each cell of a square grid, if the model reads one."""
         return ()

@@ -33,6 +33,10 @@ class LabelExplanation(Explanation):
     def subject(self) -> Any:
         return self.label
 
+    @property
+    def affirms(self) -> bool:
+        return self.present
+
     def flipped_text(self, label: Any) -> str:
         return f"not {label}" if self.present else str(label)
 

@@ -103,3 +103,19 @@ def test_from_photos_to_placed_reasons(cbm, tmp_path, monkeypatch):
     summary = cbm_jax.compare("a/store", rows, "compared", seeds=[0], settings=settings).summary
     assert [("auc" in row, "pointing" in row) for row in summary] == [(True, True), (True, False)]
     assert "within-class AUC" in (tmp_path / "compared/comparison.md").read_text()
+
+    # A file goes through the backbone, and is explained as it is from the store.
+    cbm(
+        "grid",
+        "compared",
+        "--image",
+        photo,
+        "--image",
+        test.image_name(test.rows[0]),
+        "--out",
+        "g.svg",
+    )
+    drawn = (tmp_path / "g.svg").read_text()
+    (why,) = cbm_jax.load("compared/models/located/seed-0").explain(test[:1])
+    assert (drawn.count("<image"), drawn.count(f"{why.reasons[0].text}<") >= 2) == (4, True)
+    assert cbm_jax.diff("a", "compared/models/pooled/seed-0").images == 18

@@ -42,6 +42,8 @@ INTO_A_NEW_FOLDER = {
     "cbm compare": "--store {store} --out {out} --methods random --seeds 0 --nec 1",
     "cbm theory": "{arrays} --draws 2 --widths 2 --nec 1 --out {out} --overwrite",
     "cbm report --figures": "{run} --figures {out} --format svg",
+    "cbm grid": "{run} --out {out}/grid.svg --image test/0",
+    "plot_grid": lambda at, out: cbm_jax.plot_grid(at["run"], f"{out}/grid.svg", [0]),
     "cbm explain": "{photo_run} {photos}/red/000.png --figures {out} --figure-format svg",
     "cbm concepts propose": "{photos} --out {out}/c.json --text-encoder none --overwrite",
     "run": lambda at, out: cbm_jax.run(
@@ -76,7 +78,10 @@ INTO_A_STORE = {
 WRITERS = INTO_A_NEW_FOLDER | INTO_A_RUN | INTO_A_STORE
 WITH_PYTORCH = ("cbm explain", "cbm embed", "cbm annotate")
 # These write no result. `verify` adds only checksums, which has a test below.
-READERS = ("cbm plan", "cbm concepts show", "cbm verify", "verify", "load", "load_data")
+READERS = (
+    *("cbm plan", "cbm concepts show", "cbm diff", "cbm verify"),
+    *("diff", "verify", "load", "load_data"),
+)
 
 
 def commands(path, command):
@@ -190,7 +195,7 @@ def test_a_users_files_are_left_as_they_are(name, inputs, tmp_path, capsys, monk
     assert all(files_in(out)[each].startswith(b"The user's") for each in BYSTANDERS)
 
     # The names of checkpoints and trials are digests, and those of locks are reserved.
-    names = [n for n in written if not n.startswith(("checkpoint-", "trials/")) and "lock" not in n]
+    names = [n for n in written if not any(x in n for x in ("checkpoint-", "trials/", "lock"))]
     assert names
     for taken in names:
         out, before = folder_with([taken, *BYSTANDERS])

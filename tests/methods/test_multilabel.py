@@ -211,3 +211,22 @@ def test_test_labels_are_matched_by_name(model, data):
 def test_odd_labels_are_refused(labels, message):
     with pytest.raises(cbm.CbmError, match=message):
         cbm.ConceptData(labels=labels)
+
+
+def test_a_diff_goes_label_by_label_when_one_was_added(model, data, tmp_path):
+    train = data.train
+    fewer = cbm.ConceptData(
+        labels=train.labels[:, :2],
+        classes=LABELS[:2],
+        features=train.features,
+        concept_labels=train.concept_labels,
+        concepts=CONCEPTS,
+    )
+    old, new = cbm.fit(fewer, "supervised", **QUICK), cbm.ban(model, "sign 0", data=data)
+    y, was, now = data.test.labels[:, :2], old.predict(data.test), new.predict(data.test)[:, :2]
+    found = cbm.diff(old, new, data)
+    worse = np.flatnonzero(((was == y) & (now == 1 - y)).any(axis=1))
+    assert [row["image"] for row in found.worse_images] == [f"row {at}" for at in worse]
+    assert found.accuracy["new"] == (now == y).sum() / np.isfinite(y).sum()
+    assert (found.worse_classes[0]["class"], found.added["classes"]) == ("rust", ["blight"])
+    assert cbm.plot_grid({"old": old, "new": new}, tmp_path / "grid.svg", data=data).exists()

@@ -38,6 +38,11 @@ class _StoreGallery:
     def name(self, row: int) -> str:
         return self.store.rows["id"][row].as_py()
 
+    def fingerprint(self, row: int) -> str:
+        if self.store.has_images:
+            return self.store.rows["digest"][row].as_py()
+        return f"{self.store.digest}/{row}"
+
     def opener(self) -> Callable[[int], Image.Image]:
         return images_of(self.store)
 
