@@ -200,7 +200,7 @@ def test_command_on_features_imitates_their_probe(cbm, planted_store, planted_fi
     direct = anec(train @ layer, trial.train.labels, test @ layer, data.test.labels, 3)
     assert middle["anec"]["3"] == pytest.approx(direct.accuracy[3], abs=0.01)
     fit = np.linalg.lstsq(np.c_[train @ layer, np.ones(len(train))], logits)[0]
-    right = (test @ layer @ fit[:-1] + fit[-1]).argmax(axis=1) == data.test.labels
+    right = (test @ layer @ fit[:-1] + fit[-1]).argmax(axis=1) == data.test.class_indices
     assert middle["imitation"] == right.mean()
     assert (tmp_path / "accuracy.png").exists()
 
