@@ -41,6 +41,7 @@ from .models.model import Terms as Terms
 from .models.sparse.evaluation import HeadsEvaluation as HeadsEvaluation
 from .models.sparse.evaluation import MultilabelEvaluation as MultilabelEvaluation
 from .models.sparse.model import ConceptModel as ConceptModel
+from .reasons import Reason as Reason
 from .report.paths import plot_cv as plot_cv
 from .report.paths import plot_path as plot_path
 from .runs.analyses import audit as audit
@@ -68,7 +69,6 @@ from .solver.penalty import elastic_net_prox as elastic_net_prox
 from .solver.pure import elastic_net as elastic_net
 from .tasks import Task as Task
 from .tasks.explanation import Explanation as Explanation
-from .tasks.explanation import Reason as Reason
 from .tasks.several_labels import LabelExplanation as LabelExplanation
 from .tasks.several_labels import MultilabelExplanation as MultilabelExplanation
 from .training import EpochReport as EpochReport

@@ -1,4 +1,5 @@
 import os
+import shutil
 import tempfile
 from typing import NamedTuple
 
@@ -78,3 +79,14 @@ def scenes(tmp_path_factory):
 def planted_data(planted):
     """The arrays of `planted_store`, as a user would hold them."""
     return splits_from(planted, [f"part {k}" for k in range(12)], ["ant", "bee", "cat", "dog"])
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from browsing import PATIENCE
+
+    api = pytest.importorskip("playwright.sync_api")
+    if (chromium := shutil.which("chromium")) is None:
+        pytest.skip("needs Chromium on the PATH")
+    with api.sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, timeout=1000 * PATIENCE)

@@ -35,6 +35,7 @@ for command in (
     report.diff,
     report.grid,
     report.export,
+    report.serve,
     report.verify,
     # Studies.
     studies.anec,

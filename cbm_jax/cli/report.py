@@ -281,6 +281,24 @@ def export(
     o.show(f"In {out}: {', '.join(written)}")
 
 
+def serve(
+    folder: Annotated[
+        Path, typer.Argument(metavar="EXPORT", help="A model.onnx, or the folder that holds it.")
+    ],
+    host: Annotated[
+        str, typer.Option(help="The address to listen on. Others reach 0.0.0.0 with no password.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    max_megabytes: Annotated[int, typer.Option(min=1, help="Of an uploaded file.")] = 25,
+    max_megapixels: Annotated[int, typer.Option(min=1, max=80, help="Of a photo.")] = 50,
+) -> None:
+    """Serve an ONNX export, as a page and a JSON endpoint."""
+    with needs_extra("serve", "cbm serve"):
+        from cbm_jax.deploy import server
+
+    server.serve(folder, host, port, max_megabytes, max_megapixels)
+
+
 def verify(
     folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="A store, a run or an export.")],
     add: Annotated[

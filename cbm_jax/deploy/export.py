@@ -114,6 +114,7 @@ def _metadata(model: Model, key: str, page: Json) -> Json:
         "groups": page["groups"],
         "multilabel": model.multilabel,
         "bias": np.asarray(classifier.linear.bias).tolist(),
+        "residual": classifier.has_residual,
         "backbone": without_paths(origin.backbone),
         "columns": origin.columns,
         "page": page,

@@ -57,7 +57,7 @@ def lower(graph: Graph, function: Callable[..., Any], examples: Any, values: Any
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(examples)
     results = _evaluate(graph, traced, jax.tree.leaves(values))
     leaves, tree = jax.tree.flatten(shapes)
-    return tree.unflatten(zip(results, leaves, strict=True))
+    return jax.tree.unflatten(tree, zip(results, leaves, strict=True))
 
 
 def _evaluate(graph: Graph, closed: Any, arguments: Sequence[Value]) -> list[Value]:

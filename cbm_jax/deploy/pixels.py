@@ -14,8 +14,10 @@ from cbm_jax.deploy.graph import Graph
 from cbm_jax.errors import CbmError
 
 _AXES = [1, 2]  # the rows and the columns of 1 × height × width × 3
-_MODES = {Resampling.BILINEAR: "linear", Resampling.BICUBIC: "cubic"}
-_MODES |= {"bilinear": "linear", "bicubic": "cubic"}  # type: ignore[dict-item]
+_MODES: dict[object, str] = {
+    **dict.fromkeys(("bilinear", Resampling.BILINEAR), "linear"),
+    **dict.fromkeys(("bicubic", Resampling.BICUBIC), "cubic"),
+}
 
 
 class _Framing(NamedTuple):

@@ -34,7 +34,7 @@ def decode(file: IO[bytes], name: str, bits: int | None = None) -> Image.Image:
 
     `bits` is how many bits of a 16-bit picture are in use, as the 12 of most X-rays.
     """
-    with _opened(file, name) as stored:
+    with opened(file, name) as stored:
         if bits and bits < 16 and _is_deep_colour(stored):
             raise CbmError(
                 f"{name} has 16-bit colour, of which only the upper 8 bits can be read, so "
@@ -58,20 +58,20 @@ def as_upright_rgb(stored: Image.Image, name: str, bits: int | None = None) -> I
 
 def brightest_deep_pixel(file: IO[bytes], name: str) -> int | None:
     """The largest value in a 16-bit picture. `None` for any other, which is not decoded."""
-    with _opened(file, name) as stored:
+    with opened(file, name) as stored:
         if _is_deep_colour(stored):
             return int(np.asarray(stored.convert("RGB")).max()) * 256 + 255
         return int(np.asarray(stored).max()) if stored.mode.startswith("I") else None
 
 
 def is_stored_grey(file: IO[bytes], name: str) -> bool:
-    with _opened(file, name) as stored:
+    with opened(file, name) as stored:
         return stored.mode == "L"
 
 
 def stored_frame(file: IO[bytes], name: str) -> tuple[tuple[int, int], int]:
     """The width and height before the picture is turned upright, and its EXIF orientation."""
-    with _opened(file, name) as stored:
+    with opened(file, name) as stored:
         orientation = stored.getexif().get(ExifTags.Base.Orientation, 1)
         return stored.size, orientation if orientation in range(1, 9) else 1
 
@@ -91,7 +91,7 @@ def _to_eight_bits(pixels: np.ndarray, bits: int, name: str) -> Image.Image:
 
 
 @contextmanager
-def _opened(file: IO[bytes], name: str) -> Iterator[Image.Image]:
+def opened(file: IO[bytes], name: str) -> Iterator[Image.Image]:
     """Open a picture, and close `file` afterwards. Pillow refuses too many pixels by the header."""
     try:
         with file:

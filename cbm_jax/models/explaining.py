@@ -13,7 +13,8 @@ from cbm_jax.models.batch import Batch
 from cbm_jax.models.evidence import Evidence
 from cbm_jax.models.interventions import OFF, Interventions, Values, by_concept
 from cbm_jax.models.names import class_position, positions
-from cbm_jax.tasks.explanation import Correction, Explanation, Reason
+from cbm_jax.reasons import Reason, ranked_reasons
+from cbm_jax.tasks.explanation import Correction, Explanation
 
 if TYPE_CHECKING:
     from cbm_jax.models.model import Classifier, Model
@@ -153,31 +154,10 @@ class Explainer:
         return np.where(states == 0, beliefs, states > 0)
 
     def _reasons(self, total: _Sum, beliefs: np.ndarray) -> tuple[tuple[Reason, ...], float]:
-        """The `top` contributions by size, for the class or against it, and the sum of the rest."""
         names = self.model.names.concepts[self.classifier.columns]
-        is_used, contributions = total.weights != 0, total.contributions.copy()
-        of_group: dict[int, dict[str, Any]] = {}
-        for group in self.model.names.groups:  # its likeliest value stands for it
-            members = group.positions(names)
-            value = int(beliefs[members].argmax())
-            has_weight, together = is_used[members].any(), contributions[members].sum()
-            is_used[members] = False
-            is_used[members[value]], contributions[members[value]] = has_weight, together
-            of_group[members[value]] = {"group": group.name, "value": group.values[value]}
-        used = np.flatnonzero(is_used)
-        ranked = used[np.argsort(-abs(contributions[used]), kind="stable")]
-        reasons = tuple(
-            Reason(
-                concept=names[at],
-                score=float(total.scores[at]),
-                weight=float(total.weights[at]),
-                contribution=float(contributions[at]),
-                probability=None if np.isnan(beliefs[at]) else float(beliefs[at]),
-                **of_group.get(at, {}),
-            )
-            for at in ranked[: self.top]
-        )
-        return reasons, float(contributions[ranked[self.top :]].sum())
+        groups = ((g.name, g.positions(names), g.values) for g in self.model.names.groups)
+        terms = total.scores, total.weights, total.contributions
+        return ranked_reasons(names, groups, *terms, beliefs, self.top)
 
     def _correction(self, name: str, total: _Sum) -> Correction:
         """A concept of another classifier has no weight here, but may act on this one's."""

@@ -15,7 +15,8 @@ from cbm_jax.models.interventions import Interventions
 from cbm_jax.models.model import UNPLACED, Locations
 from cbm_jax.models.sparse.model import ConceptModel
 from cbm_jax.nn.located import LocatedConceptLayer, peaks
-from cbm_jax.tasks.explanation import Explanation, Place, Reason
+from cbm_jax.reasons import Place, Reason
+from cbm_jax.tasks.explanation import Explanation
 
 _LEAST_SHARPNESS = 2.0  # a peak must hold twice the attention that a uniform map has there
 

@@ -14,7 +14,8 @@ from PIL import Image
 
 from cbm_jax.data.places import Frame, patch_corners
 from cbm_jax.drawing import BLUE, GREY, ORANGE, new_figure, wrapped
-from cbm_jax.tasks.explanation import Explanation, Place, Reason
+from cbm_jax.reasons import Place, Reason
+from cbm_jax.tasks.explanation import Explanation
 
 _MOST_PIXELS = 1200
 _POINTS = 8.5  # of a patch's text

@@ -12,7 +12,8 @@ from scipy.sparse import csr_array, diags_array
 from scipy.special import expit
 
 from cbm_jax.errors import CbmError, counted, some, warn
-from cbm_jax.tasks.explanation import Explanation, Reason
+from cbm_jax.reasons import Reason
+from cbm_jax.tasks.explanation import Explanation
 from cbm_jax.tasks.measures import MISSING, Measures, Rank, Reliability, Tally, label_results, rank
 from cbm_jax.tasks.task import Calibration, FlipGoal, Task, clear_margin
 

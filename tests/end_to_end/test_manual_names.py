@@ -20,7 +20,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SECTIONS = [key for key, value in Config().model_dump().items() if isinstance(value, dict)]
 KEY = rf"(?<![\w./-])((?:{'|'.join(SECTIONS)})\.[a-z_0-9]+)\b"
 FILE_SUFFIXES = ("csv", "json", "png", "py", "md", "npy", "npz", "txt")
-OTHER_PROGRAM = re.compile(r"\b(git|make|pip|pytest|python|sbatch|srun|uv) ")
+OTHER_PROGRAM = re.compile(r"\b(curl|git|make|pip|pytest|python|sbatch|srun|uv) ")
 
 
 @cache
@@ -114,7 +114,7 @@ def exists(name):
 def bad_names(code):
     project = tomllib.loads(text_under("pyproject.toml"))["project"]
     bad = [n for n in re.findall(r"(?<![\w./-])cbm(?:_jax)?(?:\.\w+)+", code) if not exists(n)]
-    of_models = re.findall(r"(?<![\w./-])model\.(?!json|safetensors|py)\w+", code)
+    of_models = re.findall(r"(?<![\w./-])model\.(?!json|onnx|safetensors|py)\w+", code)
     bad += [name for name in of_models if not is_attribute(name)]
     sources = text_under("cbm_jax/**/*.py") + text_under("tests/conftest.py")
     bad += [name for name in re.findall(r"CBM_JAX_\w+", code) if f'"{name}"' not in sources]

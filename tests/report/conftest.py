@@ -1,5 +1,3 @@
-import shutil
-
 import pytest
 from browsing import ODD, PATIENCE, laid_out, trained
 from helpers import planted_arrays
@@ -32,15 +30,6 @@ def odd(tmp_path_factory):
 def gated(scenes, tmp_path_factory):
     out = tmp_path_factory.mktemp("gated")
     return trained(scenes.path, out, "--method=cf-cbm", "--set=train.epochs=15")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    api = pytest.importorskip("playwright.sync_api")
-    if (chromium := shutil.which("chromium")) is None:
-        pytest.skip("needs Chromium on the PATH")
-    with api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, timeout=1000 * PATIENCE)
 
 
 @pytest.fixture

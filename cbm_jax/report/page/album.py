@@ -46,7 +46,7 @@ class Album:
             if self._room <= 0:
                 return False
             try:
-                self.pictures[row] = _encoded(self._open(row), side)
+                self.pictures[row] = thumbnail(self._open(row), side)
                 self._room -= len(self.pictures[row].url)
             except CbmError as error:
                 if not self._failures:
@@ -64,7 +64,7 @@ class Album:
             yield f"{lead}: {name}{', for one,' * (count > 1)} has been edited or cannot be read."
 
 
-def _encoded(image: Image.Image, side: int) -> Picture:
+def thumbnail(image: Image.Image, side: int) -> Picture:
     image.thumbnail((side, side))
     file = io.BytesIO()
     image.save(file, "WEBP", quality=70, method=2, lossless=max(image.size) <= _LOSSLESS_SIDE)

@@ -2,9 +2,6 @@
 
 const CHART = { height: 250, left: 52, right: 26, top: 20, bottom: 42 };
 
-const svg = (tag, attributes = {}, ...children) =>
-  build(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
-
 function roundTicks(low, high) {
   const rough = (high - low) / 5;
   const unit = 10 ** Math.floor(Math.log10(rough));

@@ -46,6 +46,9 @@ class Matrix {
 const content = JSON.parse(document.getElementById("content").textContent);
 const { metrics, classes, concepts, images } = content;
 
+/** The page of `cbm serve` has one photo, whose true class nobody knows, and no other sections. */
+const isServed = "perImage" in content;
+
 /** Sparse heads, the dense head, or a gated model's levels. */
 const heads = content.heads.map((head) => ({
   ...head,
@@ -88,7 +91,7 @@ function usage(head) {
 }
 
 const trueLabels = content.truth && unpack(content.truth, Int8Array);
-const places = content.places && unpack(content.places.percents, Int8Array);
+let places = content.places && unpack(content.places.percents, Int8Array);
 
 /** Whether a concept is true of an image, or undefined if nobody has said. */
 function truthOf(image, concept) {

@@ -67,9 +67,10 @@ function outcomeOf(shown, reasons) {
   const { head, image, decision, edits } = shown;
   const [prediction, probability] = task.prediction(decision);
   const [before, right] = [namesOf(head.predicted[image]), isRight(image, decision.predicted)];
-  const verdict = right ? "Right" : `Wrong: ${task.verdict(image, decision.predicted)}`;
+  const verdict =
+    !isServed && (right ? "Right" : `Wrong: ${task.verdict(image, decision.predicted)}`);
   const change = prediction === before ? "The same as before" : `Was ${before}`;
-  document.getElementById("announcer").textContent = `${prediction}. ${verdict}.`;
+  document.getElementById("announcer").textContent = `${prediction}.${verdict ? ` ${verdict}.` : ""}`;
   const patches = decision.gates?.patches.length > 0 && patchBoxes(shown, reasons);
   return [
     el(
@@ -79,7 +80,7 @@ function outcomeOf(shown, reasons) {
       el(
         "p",
         { class: "tags" },
-        tag(verdict, right ? "good" : "bad"),
+        verdict && tag(verdict, right ? "good" : "bad"),
         edits.size > 0 && tag(change),
         el("small", { id: "image-name" }, images[image].id),
       ),

@@ -12,6 +12,9 @@ function build(element, attributes, children) {
 const el = (tag, attributes = {}, ...children) =>
   build(document.createElement(tag), attributes, children);
 
+const svg = (tag, attributes = {}, ...children) =>
+  build(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
 /** Replaces the content of `parent`, which stays scrolled as it was. */
 function fill(parent, ...children) {
   const scrolled = parent.matches(".list, .gallery") && parent.scrollTop;
@@ -48,6 +51,7 @@ const tag = (text, kind = "") => el("span", { class: `tag ${kind}` }, text);
 const heading = (...text) => el("h2", { "data-heading": "", tabindex: -1 }, text);
 
 function link(section, item, ...children) {
+  if (isServed) return el("span", {}, children);
   return el("a", { href: linkTo(section, item), "data-key": `to ${section} ${item}` }, children);
 }
 

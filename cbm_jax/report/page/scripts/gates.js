@@ -152,4 +152,4 @@ const gatedFamily = {
   notMeaning: "NOT marks a similarity below the average, which can count for a class too.",
 };
 
-const family = "levels" in metrics ? gatedFamily : scoredFamily;
+const family = gated || "levels" in metrics ? gatedFamily : scoredFamily;

@@ -92,7 +92,7 @@ function pythonCall(head, edits) {
  */
 function offeredSwitches(shown) {
   const { head, image, decision, unedited } = shown;
-  const [truth] = images[image].labels;
+  const [truth = unedited.ranking[0].label] = images[image].labels;
   const rival = unedited.ranking.find(({ label }) => label !== truth);
   const labels = !task.hasRivals ? [decision.label] : rival ? [truth, rival.label] : [truth];
   const query = state.find?.trim();
@@ -140,7 +140,7 @@ function interventionPanel() {
 
   function drawIntervention(shown) {
     const { head, image, edits, decision } = shown;
-    const kind = isRight(image, decision.predicted) ? "good" : "bad";
+    const kind = isServed ? "" : isRight(image, decision.predicted) ? "good" : "bad";
     const now = tag(`Now ${task.prediction(decision).filter(Boolean).join(", ")}`, kind);
     fill(title, family.question, edits.size > 0 && now);
     showValue(search, state.find);

@@ -38,7 +38,7 @@ const oneClass = {
   /** Beside the title of the reasons: the way to the winner's, or to why it beat its chief rival. */
   besideReasons({ head, image, decision: { ranking, label, rival } }) {
     const [{ label: winner }, [truth]] = [ranking[0], images[image].labels];
-    const other = winner === truth ? ranking[1].label : truth;
+    const other = winner === truth || isServed ? ranking[1].label : truth;
     const explain = (versus) => () => choose({ why: winner, versus });
     return label !== winner || rival !== undefined
       ? plainButton("winner", `Why ${classes[winner]}?`, explain())
