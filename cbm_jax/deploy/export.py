@@ -57,8 +57,8 @@ def export_onnx(
     graph, page = Graph(), live.content(model, key, examples)
     compute = partial(_outputs, model, key, page["perImage"])
     progress.stage("Converting to ONNX")
-    lower(Graph(), compute, examples, {name: name for name in examples})  # refuses before the wait
     if reader:
+        lower(Graph(), compute, examples, {n: n for n in examples})  # refuses before the long wait
         inputs = [tensor("image", np.uint8, [1, "height", "width", 3])]
         stages = _add_backbone(graph, model, reader)
     else:

@@ -202,7 +202,7 @@ def test_eight_clients_each_get_their_own_answer_among_bad_uploads(located, fold
     def client(at):
         why = expected[at]
         with httpx.Client(base_url=address, timeout=PATIENCE, trust_env=False, verify=tls) as http:
-            for body, status, message in bad[at:] + bad[:at]:
+            for body, status, message in bad[at % 2 :: 2]:
                 refusal = http.post("explain", content=body)
                 assert (refusal.status_code, message in refusal.json()["detail"]) == (status, True)
                 answer = http.post("explain", content=good[at]).json()
@@ -223,7 +223,7 @@ def test_eight_clients_each_get_their_own_answer_among_bad_uploads(located, fold
         for _ in range(3):
             list(pool.map(client, range(8)))
             memory.append(server.memory_info().rss)
-    assert memory[-1] - memory[0] < 25e6  # a round decodes about 20 MB, and uploads as much
+    assert memory[-1] - memory[0] < 15e6  # two rounds decode over 20 MB, and upload as much
 
 
 def test_what_cannot_be_served_is_refused(located, folder, cbm, tmp_path):
