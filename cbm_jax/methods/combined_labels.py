@@ -14,6 +14,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy.sparse import csr_array
 from scipy.special import expit
+from scipy.stats import mannwhitneyu
 
 from cbm_jax.data.places import Boxes
 
@@ -23,7 +24,8 @@ _LISTED, _UNLISTED, _CLASS_UNKNOWN = 1.0, -3.5, -2.0
 _EVIDENCE_BESIDE_LISTS, _EVIDENCE_ALONE = 1.25, 1.5
 _DETECTOR_WEIGHT = 1 / 3  # against the image–text model's 1
 # In the check of a list: the weight of the other classes' lists, and the ridge of that regression.
-_OTHER_LISTS_WEIGHT, _RIDGE = 2.0, 0.5
+_OTHER_LISTS_WEIGHT, _RIDGE = 4.0, 2.0
+_UNLISTED_QUANTILE, _MOST_DOUBTED, _SIGNIFICANCE = 0.7, 1 / 3, 1e-3
 _USUAL_EVIDENCE, _LEAST_PHOTOS = 0.7, 5  # of a rightly listed concept; of a class that is checked
 
 
@@ -102,7 +104,9 @@ def not_borne_out(
 
     Two things speak for an entry. One is that the models see the concept in the class's photos
     more as in the other classes that list it than as in those that do not. The other is that the
-    classes which look like this one list it too. The entry is doubted if their sum is negative.
+    classes which look like this one list it too. An entry is doubted unless their sum is higher
+    than for most pairs of a class and a concept that are not listed. None is doubted if the models
+    disagree with the lists at large: then it is they that cannot see these concepts.
 
     Args:
         members: images × classes, 1 where the image has the class.
@@ -111,9 +115,16 @@ def not_borne_out(
     """
     sizes = np.maximum(members.sum(axis=0), 1)[:, None]
     mean, centres = (members.T @ each / sizes for each in (seen, _Standardiser(len(looks))(looks)))
+    if (
+        lists.all()
+        or mannwhitneyu(mean[lists], mean[~lists], alternative="greater").pvalue > _SIGNIFICANCE
+    ):
+        return np.zeros_like(lists)
     listing = lists.sum(axis=0)
     # One made-up class stands among the others that list a concept, as there may be none.
-    if_listed = ((mean * lists).sum(axis=0) - mean + _USUAL_EVIDENCE) / np.maximum(listing, 1)
+    if_listed = ((mean * lists).sum(axis=0) - mean * lists + _USUAL_EVIDENCE) / (
+        listing - lists + 1
+    )
     if_not = (mean * ~lists).sum(axis=0) / np.maximum(len(lists) - listing, 1)
     # A kernel ridge regression of the lists on the classes' looks, leaving each class out in turn.
     gram = centres @ centres.T
@@ -121,7 +132,12 @@ def not_borne_out(
     inverse = np.linalg.inv(gram + _RIDGE * np.eye(len(gram)))
     expected = (lists - inverse @ lists / np.diag(inverse)[:, None]).clip(min=0)
     support = mean - (if_listed + if_not) / 2 + _OTHER_LISTS_WEIGHT * expected
-    return lists & (sizes >= _LEAST_PHOTOS) & (support < 0)
+    doubted = (
+        lists
+        & (sizes >= _LEAST_PHOTOS)
+        & (support < np.quantile(support[~lists], _UNLISTED_QUANTILE))
+    )
+    return doubted & (doubted.sum() <= _MOST_DOUBTED * lists.sum())
 
 
 @dataclass(frozen=True)

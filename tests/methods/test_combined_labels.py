@@ -82,3 +82,5 @@ def test_a_wrong_entry_of_a_list_is_doubted_and_a_concept_of_every_class_is_not(
     doubted = not_borne_out(lists, members, seen, looks=shown @ rng.normal(size=(9, 20)))
     assert not (doubted & true).any()
     assert doubted[lists & ~true].all()
+    blind = rng.normal(size=(8, 9))[y]  # models that see something else
+    assert not not_borne_out(lists, members, blind, looks=blind).any()
