@@ -158,24 +158,27 @@ def write_miniature(folder, names, labels, each):
 @needs_torch
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::cbm_jax.CbmWarning")
-@pytest.mark.parametrize("lists", ["small", pytest.param("real", marks=needs_shared)])
 @pytest.mark.parametrize("name", DATA_SETS)
-def test_a_config_runs_on_a_miniature_of_its_data_set(name, lists, tmp_path, monkeypatch):
+def test_a_config_runs_on_a_miniature_of_its_data_set(name, tmp_path, monkeypatch):
+    """With the real lists, if they are here: the first classes, and any that share a name."""
     config, names = config_of(name), ["crane", "stork", "wren", "heron"]
-    if lists == "real":
-        if DATA_SETS[name] is None:
-            pytest.skip("the development data has no lists of this data set")
-        names = (REAL_LISTS / f"{DATA_SETS[name]}_classes.txt").read_text().splitlines()
+    if is_real := DATA_SETS[name] and REAL_LISTS.is_dir():
+        every = (REAL_LISTS / f"{DATA_SETS[name]}_classes.txt").read_text().splitlines()
+        chosen = [at for at, each in enumerate(every) if at < 6 or every.count(each) > 1]
+        names = [every[at] for at in chosen]
     elif config.class_names and DATA_SETS[name] == "imagenet":
         names[-1] = "crane"
     codes = [f"n{at:04}" for at in range(len(names))]
-    each = 20 if len(names) <= 10 else 3
-    write_miniature(tmp_path, names, codes if config.class_names else names, each)
+    write_miniature(tmp_path, names, codes if config.class_names else names, 20)
 
     def fetch(url, digest):
         forms = {"classes.txt": "classes.txt", ".txt": "flat.txt", ".npy": "matrix.npy"}
         small = next((file for end, file in forms.items() if url.endswith(end)), "lists.json")
-        return (lists == "real" and real_file(digest)) or tmp_path / small
+        real = real_file(digest) if is_real and small != "classes.txt" else None
+        if real and small == "matrix.npy":
+            matrix = np.load(real)
+            np.save(tmp_path / small, (matrix if len(matrix) == len(every) else matrix.T)[chosen])
+        return real if real and small != "matrix.npy" else tmp_path / small
 
     monkeypatch.setattr("cbm_jax.runs.config.fetch", fetch)
     monkeypatch.setattr("cbm_jax.precompute.pretrained.load_backbone", StandIn)
