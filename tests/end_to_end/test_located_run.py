@@ -66,7 +66,7 @@ def test_from_photos_to_placed_reasons(cbm, tmp_path, monkeypatch):
         ),
         *("--truth", "truth.csv", "--places", "places.csv"),
     ).out
-    assert "Against true labels of 6 concepts in 18 test images" in out
+    assert "on 6 validation images" in " ".join(out.split())
     judged = json.loads((tmp_path / "a/metrics.json").read_text())["faithfulness"]
     assert (judged["images"], judged["concepts"], judged["pointing_centre"]) == (18, 6, 1)
     assert judged["auc"] > 0.9

@@ -245,7 +245,7 @@ def located(tmp_path_factory):
     folder, scenes = tmp_path_factory.mktemp("located"), plant_objects(360)
     options = {"epochs": 25, "learning_rate": 5e-3, "ridge": 1.0}
     train = scenes.data(slice(320), concept_places=scenes.rough_boxes())
-    model = cbm.fit(train, "located-cbm", nec=3, **options)
+    model = cbm.fit(train, "located-cbm", nec=5, **options)
     for row in range(320, 360, 10):
         cells = scenes.tokens[row].reshape(-1, scenes.tokens.shape[-1])
         scenes.tokens[row] = cells[np.linalg.norm(cells, axis=1).argmax()]
