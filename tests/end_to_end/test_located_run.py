@@ -87,7 +87,8 @@ def test_from_photos_to_placed_reasons(cbm, tmp_path, monkeypatch):
     assert {"probability_1", "x_1", "y_1"} <= row.keys()
     assert (tmp_path / "f" / f"{photo.name}.png").exists()
     correction = ["explain", "a", photo, "--on", "brick", "--as-evidence"]
-    assert "cbm correct" in cbm(*correction, status=2).err
+    assert "as evidence adds" in cbm(*correction[:-1]).out  # by default, and from the store
+    assert "as evidence" not in cbm(*correction[:-1], "--as-scores").out
     assert "as evidence" in cbm("correct", "a").out
     assert "“brick” was set to present, which as evidence adds" in cbm(*correction).out
 
