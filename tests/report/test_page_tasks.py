@@ -131,7 +131,7 @@ def test_the_true_evidence_and_the_corrections_follow_the_switch(grouped, labell
             assert shown["Reasons by absence"] == f"{alone.not_reasons:.2%}"
             seen.add(shown["Evidence that is true"])
         assert len(seen) == 2
-    assert laid_out(page).locator("svg[aria-label*='corrected']").count() == 0
+    assert laid_out(page).locator("svg[aria-label*='overwritten']").count() == 0
     assert "This was measured only at NEC 3." in texts(page, "#charts p")
 
 
@@ -143,7 +143,7 @@ def test_the_overview_has_the_faithfulness_the_attributes_and_the_corrections(gr
     assert f"{auc:.0%} of the time" in page.inner_text(".opening:visible")
     f1 = f1_score(truth[:, :4].argmax(1), believed[:, :4].argmax(1), average="macro")
     assert texts(page, "tr:has(th:text-is('colour')) td")[-1] == f"{f1:.2%}"
-    dots = page.locator("svg[aria-label*='corrected'] .series-1 title")
+    dots = page.locator("svg[aria-label*='overwritten'] .series-1 title")
     drawn = [number(text.split()[-3]) for text in dots.all_text_contents()]
     assert drawn == pytest.approx(100 * np.array(curves["accuracy"]["uncertain"]), abs=0.051)
 
