@@ -57,10 +57,12 @@ def test_one_command_leads_from_the_tables_to_each_attributes_figures(cbm, lab, 
     assert "mean of 2" in (out / "report.html").read_text(encoding="utf-8")
 
     assert cbm("explain", out, red).out.count("stain colour") == 1
-    assert ": stale (" in cbm("explain", out, red, "--on", "stain colour: blue").out
-    corrected = cbm("explain", out, lab / "slides" / "test2.png", "--on", "stain colour: red").out
-    assert "stain colour: red (100%)" in corrected
-    assert ": ripe (" in corrected
+    assert ": stale (" in cbm("explain", out, red, "--on", "stain colour: blue", "--as-scores").out
+    correction = ("explain", out, lab / "slides" / "test2.png", "--on", "stain colour: red")
+    overwritten = cbm(*correction, "--as-scores").out
+    assert "stain colour: red (100%)" in overwritten
+    assert ": ripe (" in overwritten
+    assert "which as evidence adds +" in cbm(*correction).out
     both = ("--on", "stain colour: blue", "--on", "stain colour: red")
     assert "one value at a time" in cbm("explain", out, red, *both, status=2).err
     assert "corrected attributes" in cbm("correct", out).out
