@@ -53,11 +53,15 @@ def test_a_nec_that_was_asked_for_is_warned_of_with_a_remedy_that_works(cbm, sma
 
 
 @pytest.mark.slow
-def test_the_demo_prints_no_warning(cbm, tmp_path):
-    outcome = cbm("demo", "--out", tmp_path)
+@pytest.mark.parametrize(
+    ("options", "notice"),
+    [((), "are not believed"), (("--method", "vlg-cbm"), "for want of examples: 'ankle cuffs'")],
+)
+def test_the_demo_prints_no_warning(cbm, tmp_path, options, notice):
+    outcome = cbm("demo", *options, "--out", tmp_path)
     assert "Warning" not in outcome.err
     assert "not reached" not in outcome.out
-    assert "'ankle cuffs'" in outcome.out
+    assert notice in outcome.out + outcome.err
 
 
 def test_the_interval_is_wilsons():
