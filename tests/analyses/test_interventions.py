@@ -259,12 +259,12 @@ def test_influence_is_where_likely_classes_disagree_about_a_doubtful_concept():
     assert influence.argmax(axis=1).tolist() == [3, 2]
 
 
-def test_many_concepts_are_plotted_by_decades(tmp_path):
+def test_many_concepts_are_plotted_on_a_logarithmic_axis(tmp_path):
     counts = [0, 1, 5, 50, 312]
     result = {"nec": "dense", "corrected": counts, "accuracy": {"random": np.linspace(0.5, 1, 5)}}
     plot_corrections(result, tmp_path / "curve.svg")
     labels = re.findall(r">(\d+)</text>", (tmp_path / "curve.svg").read_text())
-    assert labels == ["0", "1", "10", "100"]
+    assert labels == ["0", "1", "3", "10", "30", "100", "300"]
 
 
 def test_no_order_sees_the_class(run):

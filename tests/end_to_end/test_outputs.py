@@ -79,7 +79,7 @@ WRITERS = INTO_A_NEW_FOLDER | INTO_A_RUN | INTO_A_STORE
 WITH_PYTORCH = ("cbm explain", "cbm embed", "cbm annotate")
 # These write no result. `verify` adds only checksums, which has a test below.
 READERS = (
-    *("cbm plan", "cbm concepts show", "cbm diff", "cbm verify"),
+    *("cbm plan", "cbm concepts show", "cbm diff", "cbm serve", "cbm verify"),
     *("diff", "verify", "load", "load_data"),
 )
 

@@ -131,13 +131,10 @@ def test_it_can_be_made_blind_to_a_direction_of_its_tokens(model, scenes):
     assert abs(model.logits(marked) - model.logits(tokens)).max() > 0.05
 
 
-def test_an_absent_concept_contributes_about_nothing(model, scenes):
-    reasons = [reason for why in model.explain(scenes.tokens[TEST]) for reason in why.reasons]
-    absent, seen = (
-        np.mean([abs(r.contribution) for r in reasons if (r.probability > 0.5) == is_seen])
-        for is_seen in (False, True)
-    )
-    assert absent < 0.1 * seen
+def test_an_absent_concept_scores_about_nothing(model, scenes):
+    tokens, present = scenes.tokens[TEST], scenes.present[TEST]
+    scores = abs(model.concept_scores(tokens))
+    assert scores[~present].mean() < 0.1 * scores[present].mean()
 
 
 def test_bad_input_is_named(model, scenes, planted_data):
