@@ -53,7 +53,7 @@ $(BIN)/python:
 .venv/.docs: EXTRAS := [docs]
 .venv/.all: EXTRAS := [dev,docs,precompute,cub,tfds,onnx,serve]
 # The known versions may lack a build for this machine, or clash with a constraint of its own pip.
-.venv/.core .venv/.dev .venv/.docs .venv/.all: pyproject.toml constraints.txt cbm_jax/solver/native/kernels.c | $(BIN)/python
+.venv/.core .venv/.dev .venv/.docs .venv/.all: pyproject.toml constraints.txt $(wildcard cbm_jax/solver/native/*.[ch]) | $(BIN)/python
 	@echo "Installing .$(EXTRAS) into .venv, with the versions in constraints.txt"
 	@$(INSTALL) --constraint constraints.txt || { \
 	  echo "The versions in constraints.txt could not be installed, so pip now chooses its own." >&2; \

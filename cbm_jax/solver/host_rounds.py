@@ -3,8 +3,6 @@
 They serve CPUs, and rows that must be streamed through an accelerator.
 """
 
-from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple, Protocol, Self
 
 import numpy as np
@@ -27,7 +25,9 @@ from cbm_jax.solver.working_set import Ranking, SampledMoments, WorkingSet, samp
 _SPARE_SLOTS = 8
 _WEIGHTS_PER_SPARE_SLOT = 4
 _RISE = 3e-6  # of the objective, relative, beyond which it is not rounding
+_ROUGH_RISE = 1e-3  # the same, where it is an estimate
 _MOST_SAMPLED_ROUNDS = 10  # at one λ
+_MOST_ROUNDED_ROUNDS = 2  # a λ that needs more is ill-conditioned, and rounding may be in the way
 _LIKELY_LAST = 1.2  # times the goal: from a violation this small, the next step should reach it
 
 
@@ -39,17 +39,22 @@ class Passes(Protocol):
     def reweighted(self, data: TrainingSet) -> Self:
         """For the same rows with other weights, without another copy of them."""
 
+    def rounded(self, chosen: WorkingSet, params: np.ndarray) -> Self | None:
+        """Faster passes, over fewer digits of the rows, if any suit these weights."""
+
     def capacity(self, width: int) -> int:
         """The slots to give a working set whose widest class needs `width`."""
 
     def dense(self, params: Params, purpose: Purpose | None = None) -> Point:
         """The loss, and its gradient in every weight: exact, unless a `purpose` needs less."""
 
-    def on_slots(self, chosen: WorkingSet, params: np.ndarray) -> tuple[float, np.ndarray]:
+    def on_slots(self, chosen: WorkingSet, params: np.ndarray) -> Proposal:
         """The loss, and its gradient on the working set."""
 
-    def moments(self, chosen: WorkingSet, params: np.ndarray, count: int) -> SampledMoments:
-        """For the curvature, from about `count` rows a class."""
+    def moments(
+        self, chosen: WorkingSet, params: np.ndarray, count: int
+    ) -> tuple[SampledMoments, Proposal | None]:
+        """For the curvature, from about `count` rows a class; and `on_slots`, if that is free."""
 
     def step(
         self, subproblem: Subproblem, state: MomentumState, proposal: Proposal
@@ -57,8 +62,22 @@ class Passes(Protocol):
         """`step.step`, with the block solver that suits these passes."""
 
 
-# From parameters on a working set to the loss and its gradient there.
-_Oracle = Callable[[np.ndarray], tuple[float, np.ndarray]]
+class _Oracle(NamedTuple):
+    """The loss on a working set, plus the affine function that makes it true at one point."""
+
+    passes: Passes
+    chosen: WorkingSet
+    seen: Proposal  # by `passes`, at that point
+    true: Proposal
+
+    def at(self, params: np.ndarray) -> Proposal:
+        return self.corrected(self.passes.on_slots(self.chosen, params))
+
+    def corrected(self, proposal: Proposal) -> Proposal:
+        params, loss, gradient = proposal
+        level, tilt = self.true.loss - self.seen.loss, self.true.gradient - self.seen.gradient
+        loss = loss + level + np.vdot(tilt, params - self.true.params)
+        return Proposal(params, loss, gradient + tilt)
 
 
 class Carried(NamedTuple):
@@ -71,8 +90,10 @@ class Carried(NamedTuple):
 
 
 class HostRounds:
-    """Where rows are plentiful, the steps see only a sample of them, with a linear term that makes
-    its gradient exact at the round's start (as in SVRG). The closing pass always sees all rows.
+    """The steps see a stand-in for the rows: rounded ones and, where rows are plentiful, a sample.
+
+    A linear term makes its gradient exact at the round's start (as in SVRG). The closing pass sees
+    all rows, and if it is to certify, all their digits.
     """
 
     schedule = Schedule(rough=(5, 3), rough_kkt=0.1, first=4, later=30)
@@ -113,14 +134,22 @@ class HostRounds:
         widths = _widths(ranking)
         capacity = passes.capacity(int(widths.max()))
         chosen = WorkingSet.choose(ranking, widths, capacity)
-        here, oracle = Proposal.at(start, chosen), partial(passes.on_slots, chosen)
-        if purpose.certify and start.only_for:  # the newcomers' gradient may be an estimate
-            here = Proposal(here.params, *self._passes.on_slots(chosen, here.params))
-        loss_at = _corrected(oracle, here) if sample else oracle
-        sampled = passes.moments(chosen, here.params, sample_size(capacity, self.safeguards.effort))
+        here = Proposal.at(start, chosen)
+        rounds = carried.rounds + 1 if carried else 1
+        if rounds <= _MOST_ROUNDED_ROUNDS and not self.safeguards.all_rows:
+            passes = passes.rounded(chosen, here.params) or passes
+        stand_in = passes is not self._passes
+        count = sample_size(capacity, self.safeguards.effort)
+        sampled, seen = passes.moments(chosen, here.params, count)
+        if start.only_for and purpose.certify:  # its gradient may be an estimate
+            here = self._passes.on_slots(chosen, here.params)
+        elif start.is_estimate and seen and not sample:  # that is the better estimate
+            here = seen
+        seen = (seen or passes.on_slots(chosen, here.params)) if stand_in else here
+        oracle = _Oracle(passes, chosen, seen, here)
         subproblem = Subproblem.of(chosen, sampled, penalty, self._moments)
 
-        state, end = _resume(here, loss_at, chosen, carried), None
+        state, end = _resume(oracle, carried), None
         for steps in range(most + 1):
             params, state, violation = passes.step(subproblem, state, here)
             # Only a pass that may be the last one has to certify.
@@ -131,13 +160,13 @@ class HostRounds:
             if not sample and (steps == most - 1 or is_near):
                 end = self.evaluate(chosen.scatter(params), closing)
                 here = Proposal(params, end.loss, chosen.gather(end.gradient))
+                here = oracle.corrected(here) if end.is_estimate else here
             else:
-                end, here = None, Proposal(params, *loss_at(params))
+                end, here = None, oracle.at(params)
         if end is None or not state.accepted:
             end = self.evaluate(chosen.scatter(state.best.params), closing)
 
-        rounds = carried.rounds + 1 if carried else 1
-        if sample and not _objective(end, penalty) <= (1 + _RISE) * _objective(start, penalty):
+        if stand_in and _has_risen(start, end, penalty):
             self.safeguards = self.safeguards._replace(all_rows=True)
             return self.run(start, known, purpose, goal, most, None)
         if rounds >= _MOST_SAMPLED_ROUNDS:
@@ -155,31 +184,20 @@ def _widths(ranking: Ranking) -> np.ndarray:
     return ranking.in_use + ranking.violating.clip(_SPARE_SLOTS, most)
 
 
-def _objective(point: Point, penalty: Penalty) -> float:
-    return point.loss + penalty.value(point.params.weight)
+def _has_risen(start: Point, end: Point, penalty: Penalty) -> bool:
+    before, after = (point.loss + penalty.value(point.params.weight) for point in (start, end))
+    allowed = _ROUGH_RISE if start.is_estimate or end.is_estimate else _RISE
+    return not after <= (1 + allowed) * before
 
 
-def _corrected(oracle: _Oracle, anchor: Proposal) -> _Oracle:
-    """`oracle` plus the affine function that makes it agree with `anchor` at that point."""
-    sampled_loss, sampled_gradient = oracle(anchor.params)
-    level, tilt = anchor.loss - sampled_loss, anchor.gradient - sampled_gradient
-
-    def corrected(params: np.ndarray) -> tuple[float, np.ndarray]:
-        loss, gradient = oracle(params)
-        return loss + level + np.vdot(tilt, params - anchor.params), gradient + tilt
-
-    return corrected
-
-
-def _resume(
-    start: Proposal, oracle: _Oracle, chosen: WorkingSet, carried: Carried | None
-) -> MomentumState:
+def _resume(oracle: _Oracle, carried: Carried | None) -> MomentumState:
+    start, chosen = oracle.true, oracle.chosen
     state = optimizer(fista).init(start.params)  # the same for every block solver
     if carried is None:
         return state
     if carried.since_restart:
         # The gradient has to be extrapolated in the new slots too, which takes one more pass.
         velocity = chosen.gather(carried.velocity)
-        change = start.gradient - oracle(start.params - velocity)[1]
+        change = start.gradient - oracle.at(start.params - velocity).gradient
         state = state._replace(velocity=Iterate(velocity, change), count=carried.since_restart)
     return state._replace(damping=carried.damping)

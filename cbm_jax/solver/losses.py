@@ -32,7 +32,7 @@ class Loss(ABC):
     """
 
     kernel: ClassVar[str | None]
-    """The loss's name in `native/kernels.c`. Without one, XLA runs its passes on a CPU too."""
+    """The loss's name in the native kernels. Without one, XLA runs its passes on a CPU too."""
 
     def __init_subclass__(cls, kernel: str | None = None) -> None:
         cls.kernel = kernel  # never inherited, as a subclass is another function

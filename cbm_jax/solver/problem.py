@@ -209,15 +209,13 @@ class Problem:
         return self.options.l1_scale * self.options.tol * margin
 
     def _roughly(self, solution: Solution, purpose: Purpose) -> Solution:
-        good_enough, carried = self._goal(solution), None
-        scale = self.options.l1_scale
+        carried, scale = None, self.options.l1_scale
         for most in self.rounds.schedule.rough:
-            if solution.kkt <= good_enough:
-                break
             most = min(most, math.ceil(self.options.max_iter))
             goal = max(self._goal(solution), scale * self.rounds.schedule.rough_kkt)
             solution, carried = self._round(solution, purpose, goal, most, carried)
-            good_enough = scale * _ROUGH_KKT
+            if solution.kkt <= scale * _ROUGH_KKT:
+                break
         return solution
 
     def _exactly(self, solution: Solution, purpose: Purpose, is_new: bool) -> Solution:

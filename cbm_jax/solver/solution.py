@@ -42,6 +42,11 @@ class Point(NamedTuple):
     gradient: Params
     only_for: Purpose | None = None  # if the gradient of some zero weights is an estimate
 
+    @property
+    def is_estimate(self) -> bool:
+        """Whether the loss and all of the gradient are good only for choosing a working set."""
+        return self.only_for is not None and not self.only_for.certify
+
     def certifies(self, penalty: Penalty) -> bool:
         """Whether the violation that this gradient shows is the true one."""
         return self.only_for is None or (self.only_for.certify and self.only_for.penalty is penalty)
@@ -115,7 +120,7 @@ class Safeguards(NamedTuple):
     """Which shortcuts have proved unsafe on a problem. It only ever grows along a path."""
 
     effort: int = 1  # multiplies the rows that the curvature is estimated from
-    all_rows: bool = False  # whether steps may no longer see just a sample of them
+    all_rows: bool = False  # whether steps must see them all, and with all their digits
 
 
 class Schedule(NamedTuple):

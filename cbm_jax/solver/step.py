@@ -35,7 +35,7 @@ _DAMPING_PER_CURVATURE = 0.85
 _NOISE = 25  # a rise of the objective below this many epsilons, relative, is rounding
 
 # Each Newton step is solved to this share of the current violation. Momentum amplifies the rest.
-_STEP_ACCURACY = 0.15
+_STEP_ACCURACY = 0.04
 
 
 Slots = Float[Array, "classes slots"]

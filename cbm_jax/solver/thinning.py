@@ -4,6 +4,7 @@ That gradient is the residual (classes × rows) times X. With many classes, near
 residual is in a few of them, and a product that leaves out the rest is many times as fast.
 
 - To choose a working set, small entries are kept at random and scaled up, which is unbiased.
+  That pass reads X rounded to bfloat16.
 - For a certificate they are cut. By Cauchy–Schwarz, what was cut adds to a weight's gradient at
   most its norm times that of the concept's column. A zero weight that this bound leaves in doubt
   gets its exact gradient, so the certificate is that of the dense product.
@@ -15,31 +16,32 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from cbm_jax.solver.solution import Params, Point, Purpose
+from cbm_jax.solver.step import Proposal
 from cbm_jax.solver.training_set import TrainingSet
 from cbm_jax.solver.working_set import WorkingSet
 
 # The typical error of a gradient, and the typical bound on it, as shares of the L1 term.
-_SAMPLING_ERROR = 0.02
+_SAMPLING_ERROR = 0.01
 _CUTTING_BOUND = 0.1
 _ROUNDING_MARGIN = 1.01
 _PILOT_ROWS = 256
 _MOST_IN_DOUBT = 1 / 8  # of one class's weights
 
 # What a row costs, where the dense product costs 1 for each class.
-_COST_OF_AN_ENTRY = 3
-_COST_OF_A_PASS = 35
+_COST_OF_AN_ENTRY = 1.5
+_COST_OF_A_PASS = 15
 _LEAST_GAIN = 2  # below this, the further steps that an estimate causes take it all back
 
 
 class ThinnedPass(NamedTuple):
     loss: Any
-    on_slots: np.ndarray  # the exact gradient on the working set
+    on_slots: np.ndarray  # the gradient on the working set, from the whole residual
     estimate: np.ndarray  # of every weight's gradient
     left_out: np.ndarray  # for each class, the norm of the entries that were
 
 
 class ThinningPasses(Protocol):
-    def on_slots(self, chosen: WorkingSet, params: np.ndarray) -> tuple[Any, np.ndarray]: ...
+    def on_slots(self, chosen: WorkingSet, params: np.ndarray) -> Proposal: ...
 
     def thinned(
         self, chosen: WorkingSet, params: np.ndarray, threshold: float, at_random: bool
@@ -73,7 +75,7 @@ class Thinning:
             if in_doubt.mean(axis=1).max() > _MOST_IN_DOUBT:
                 return None
             in_use = WorkingSet.of_nonzeros(in_doubt)
-            exact = passes.on_slots(in_use, in_use.gather(params))[1]
+            exact = passes.on_slots(in_use, in_use.gather(params)).gradient
         estimate[in_use.used.nonzero()[0], in_use.members[in_use.used]] = exact[:, :-1][in_use.used]
         return Point(params, loss, gradient, purpose)
 

@@ -192,6 +192,9 @@ class XlaPasses:
         other._rows = self._rows.reweighted(data)
         return other
 
+    def rounded(self, chosen: WorkingSet, params: np.ndarray) -> None:
+        return None
+
     def capacity(self, width: int) -> int:
         table, classes = self._rows.data.table, len(self._rows.data.classes)
         capacity = compiled_capacity(width, table.width, least=96 if classes <= 256 else 32)
@@ -205,21 +208,24 @@ class XlaPasses:
             form = SparseParams.of(chosen, chosen.gather(params))  # type: ignore[assignment]
         return Point(params, *self._rows.total(loss_and_gradient, form))
 
-    def on_slots(self, chosen: WorkingSet, params: np.ndarray) -> tuple[float, np.ndarray]:
+    def on_slots(self, chosen: WorkingSet, params: np.ndarray) -> Proposal:
         if not _gathering_pays(chosen.widths.max(), chosen.concepts):
             loss, gradient = self._rows.total(loss_and_gradient, chosen.scatter(params))
-            return loss, chosen.gather(gradient)
+            return Proposal(params, loss, chosen.gather(gradient))
         sparse = SparseParams.of(chosen, params)
         loss, (weight, bias) = self._rows.total(_loss_and_slot_gradient, sparse)
-        return loss, np.column_stack([weight[:, : chosen.capacity] * chosen.used, bias])
+        weight = weight[:, : chosen.capacity] * chosen.used
+        return Proposal(params, loss, np.column_stack([weight, bias]))
 
-    def moments(self, chosen: WorkingSet, params: np.ndarray, count: int) -> SampledMoments:
+    def moments(
+        self, chosen: WorkingSet, params: np.ndarray, count: int
+    ) -> tuple[SampledMoments, None]:
         layout, slots = SparseParams.of(chosen, params), slice(chosen.capacity)
         gathering = _gathering_pays(chosen.widths.max(), chosen.concepts)
         form = layout if gathering else chosen.scatter(params)
         # The sample's size is static, so it travels as a shape.
         mass, first, second = self._rows.total(_sampled_moments, form, layout, np.zeros(count))
-        return SampledMoments(mass, first[:, slots], second[:, slots, slots])
+        return SampledMoments(mass, first[:, slots], second[:, slots, slots]), None
 
     def step(
         self, subproblem: Subproblem, state: MomentumState, proposal: Proposal

@@ -2,6 +2,7 @@
 
 import runpy
 from collections import Counter
+from dataclasses import replace
 
 import jax
 import jax.extend
@@ -12,8 +13,9 @@ from helpers import SHARED, blobs, judge, needs_shared
 
 import cbm_jax as cbm
 from cbm_jax import devices
+from cbm_jax.data.table import Table
 from cbm_jax.solver import device_rounds
-from cbm_jax.solver.native import build, library
+from cbm_jax.solver.native import build, library, passes
 from cbm_jax.solver.native.passes import NativePasses
 from cbm_jax.solver.solution import Params
 from cbm_jax.solver.training_set import Options, TrainingSet
@@ -32,6 +34,7 @@ def shared_tool(name, function):
 )
 def test_native_passes_are_xlas(monkeypatch, kernels, rows, concepts, classes, multilabel):
     monkeypatch.setenv("CBM_JAX_KERNELS", kernels)
+    monkeypatch.setattr(passes, "_LEAST_ROUNDED_ELEMENTS", 0)
     rng = np.random.default_rng(0)
     y = np.arange(rows) % classes
     if multilabel:
@@ -49,15 +52,36 @@ def test_native_passes_are_xlas(monkeypatch, kernels, rows, concepts, classes, m
     for ours, theirs in [
         (native.dense(params), xla.dense(params)),
         (native.on_slots(chosen, on_slots), xla.on_slots(chosen, on_slots)),
-        (native.moments(chosen, on_slots, 64).mass, xla.moments(chosen, on_slots, 64).mass),
+        (native.moments(chosen, on_slots, 64)[0].mass, xla.moments(chosen, on_slots, 64)[0].mass),
+        (native.moments(chosen, on_slots, 64)[1], xla.on_slots(chosen, on_slots)),
     ]:
         for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
             np.testing.assert_allclose(a, b, rtol=2e-5, atol=2e-6)
+
+    centred = data.table.to_array() - data.centre
+    rounded = replace(data, table=Table.of(centred.astype(jnp.bfloat16)), centre=0 * data.centre)
+    theirs = XlaPasses(rounded).on_slots(chosen, on_slots)
+    ours = native.rounded(chosen, on_slots / 100).on_slots(chosen, on_slots)
+    for a, b in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(a, b, rtol=2e-5, atol=2e-6)
+
+
+@pytest.mark.skipif(not library.available(), reason="the native kernels are not built")
+def test_a_signal_in_digits_that_rounded_rows_lack_is_found_in_few_steps(monkeypatch):
+    monkeypatch.setenv("CBM_JAX_SOLVER", "cpu")
+    monkeypatch.setattr(passes, "_LEAST_ROUNDED_ELEMENTS", 0)
+    shared, signal, noise = np.random.default_rng(0).normal(size=(3, 2000))
+    X, y = np.column_stack([shared, shared + 0.003 * signal]).astype(np.float32), signal > noise / 2
+    (head,) = cbm.elastic_net_path(X, y, [3e-4], l1_ratio=1)
+    assert head.steps < 350  # on rounded rows alone, it takes over 700
+    assert judge(X, y, head).kkt <= 0.01
+    assert (head.predict(X) == y).mean() > 0.8
 
 
 @pytest.mark.parametrize("kernels", library.available())
 def test_each_native_build_solves_to_the_certificate(monkeypatch, kernels):
     monkeypatch.setenv("CBM_JAX_KERNELS", kernels)
+    monkeypatch.setattr(passes, "_LEAST_ROUNDED_ELEMENTS", 0)
     X, y = blobs(rows=2111, concepts=53, classes=19)
     for head in cbm.elastic_net_path(X, y, [0.02, 0.002]):
         assert judge(X, y, head).kkt <= 0.01

@@ -26,7 +26,9 @@ def test_each_head_is_the_largest_weights_of_a_solution_just_above_its_target():
         assert nec <= head.source_nec <= 1.05 * nec
         assert head.converged
         assert judge(X, Y, source).kkt <= 1e-3
-        assert source.nec == pytest.approx(head.source_nec, rel=0.03)
+        # The tolerance leaves open the weights that are about to enter or leave.
+        sparser, denser = cbm.elastic_net_path(X, Y, [1.02 * head.lam, head.lam / 1.02], tol=1e-3)
+        assert sparser.nec <= head.source_nec <= denser.nec
         kept = head.weight != 0
         np.testing.assert_allclose(head.weight[kept], source.weight[kept], atol=0.01)
         assert abs(source.weight[~kept]).max() <= abs(source.weight[kept]).min() + 0.01

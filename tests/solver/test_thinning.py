@@ -22,7 +22,7 @@ pytestmark = pytest.mark.skipif(not library.available(), reason="the native kern
 
 @pytest.fixture(autouse=True)
 def thinned_passes(monkeypatch):
-    """Thins even where that does not pay. The list says of each pass if it drew at random."""
+    """Thins and rounds even where that does not pay. The list says which passes drew at random."""
     monkeypatch.setenv("CBM_JAX_SOLVER", "cpu")
     for name, value in {
         "_COST_OF_A_PASS": 0,
@@ -30,6 +30,7 @@ def thinned_passes(monkeypatch):
         "_MOST_IN_DOUBT": 1,
     }.items():
         monkeypatch.setattr(thinning, name, value)
+    monkeypatch.setattr("cbm_jax.solver.native.passes._LEAST_ROUNDED_ELEMENTS", 0)
     made, thinned = [], NativePasses.thinned
 
     def recorded(*arguments, at_random):

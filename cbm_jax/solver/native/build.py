@@ -28,7 +28,8 @@ def instruction_sets() -> dict[str, tuple[str, ...]]:
 
 def library_name(instruction_set: str) -> str:
     """It holds a digest of the source, so that a build of another version is never loaded."""
-    digest = hashlib.sha256(SOURCE.read_bytes()).hexdigest()[:10]
+    sources = b"".join(file.read_bytes() for file in sorted(SOURCE.parent.glob("*.[ch]")))
+    digest = hashlib.sha256(sources).hexdigest()[:10]
     return f"kernels-{instruction_set}-{digest}.so"
 
 

@@ -19,12 +19,11 @@ _KINDS = {"i": c_int64, "f": c_float, "p": c_void_p}
 _SIGNATURES = {
     "lanes": (c_int64, ""),
     "x86_level": (c_int64, ""),
-    "pack_rows": (None, "piip"),
-    "slot_gradient": (c_double, "iipppp"),
+    "pack_rows": (None, "iipip"),
+    "slot_gradient": (c_double, "iipppppp"),
     "dense_gradient": (c_double, "iipppppp"),
     "thinned_gradient": (c_double, "iippfipppp"),
     "class_sums": (None, "iipp"),
-    "row_variances": (None, "iippppp"),
     "sampled_moments": (None, "iipppppiippp"),
     "coordinate_descent": (None, "iippppfffpp"),
 }

@@ -15,14 +15,14 @@ from cbm_jax import devices
 from cbm_jax.solver.arrays import AnyArray, divide_up, round_up
 from cbm_jax.solver.native import library
 from cbm_jax.solver.native.structures import (
-    GROUP,
-    LIST,
     TILE,
     Data,
     Members,
+    Model,
     Rows,
     SlotOrder,
     Sparse,
+    aligned,
     aligned_zeros,
     for_c,
 )
@@ -35,7 +35,13 @@ from cbm_jax.solver.working_set import SampledMoments, WorkingSet, require_room
 from cbm_jax.solver.xla_passes import in_blocks
 
 _CHUNK_ELEMENTS = 2**26
+_PACKING_ELEMENTS = 2**22
 _LEAST_THREAD_ROWS = 1024
+_MOST_GROUP_ROWS = 1024
+_LEAST_ROUNDED_ELEMENTS = 2**23  # fewer stay in the cache, and average less of the error away
+_MOST_ROUNDED_TERMS = 12  # the norm of a logit's terms at which bfloat16 puts it off by about 0.02
+
+_Rooms = tuple[Any, ...]  # each has an entry for each thread
 
 
 class NativePasses:
@@ -59,6 +65,16 @@ class NativePasses:
         self._kept: list[Data] = []
         self._thinning = Thinning(data)
         self._last_order: SlotOrder | None = None
+        self._rounded = False
+
+    def rounded(self, chosen: WorkingSet, params: np.ndarray) -> Self | None:
+        table, terms = self._data.table, params[:, :-1] * chosen.by_slot(self._data.std)
+        pays = not self._streamed and len(table) * table.width >= _LEAST_ROUNDED_ELEMENTS
+        if not pays or np.linalg.norm(terms, axis=1).max() > _MOST_ROUNDED_TERMS:
+            return None
+        other = copy(self)
+        other._rounded = True
+        return other
 
     def reweighted(self, data: TrainingSet) -> Self:
         other = copy(self)
@@ -94,44 +110,43 @@ class NativePasses:
         gradient = Params(np.ascontiguousarray(total.T), bias.sum(axis=(0, 2)))
         return Point(params, np.float32(loss), gradient)
 
-    def on_slots(self, chosen: WorkingSet, params: np.ndarray) -> tuple[Any, np.ndarray]:
-        return self._slot_pass(self._kernels.functions.slot_gradient, chosen, params)
+    def on_slots(self, chosen: WorkingSet, params: np.ndarray) -> Proposal:
+        return self._slot_pass(chosen, params, self._slot_kernel)
 
     def thinned(
         self, chosen: WorkingSet, params: np.ndarray, threshold: float, at_random: bool
     ) -> ThinnedPass:
-        (sparse, product), squares = self._sparse_rooms(), np.zeros((self._threads, self._classes))
-        kernel, settings = self._kernels.functions.thinned_gradient, (threshold, at_random)
-        loss, on_slots = self._slot_pass(kernel, chosen, params, settings, (squares, sparse))
-        left_out = np.sqrt(squares.sum(axis=0)).astype(np.float32)
-        return ThinnedPass(loss, on_slots, product(), left_out)
+        sparse, product = self._sparse_rooms()
+        squares = self._room(self._classes, self._kernels.lanes)
 
-    def moments(self, chosen: WorkingSet, params: np.ndarray, count: int) -> SampledMoments:
-        model, (_, functions, lanes) = self._order(chosen).model(params), self._kernels
-        classes, pitch = self._classes, round_up(chosen.capacity, max(8, lanes))
-        room, parts = self._room(classes, self._kernels.block_rows), list[np.ndarray]()
-        for chunk in self._chunks():
+        def of_chunk(chunk: Data, model: Model, rooms: _Rooms) -> float:
+            shared, kernel = (chunk, model, threshold, at_random), self._kernels.functions
+            return self._in_threads(kernel.thinned_gradient, shared, (*rooms, squares, sparse))
+
+        passes = (at_random and self.rounded(chosen, params)) or self
+        _, loss, on_slots = passes._slot_pass(chosen, params, of_chunk)
+        return ThinnedPass(loss, on_slots, product(), np.sqrt(squares.sum(axis=(0, 2))))
+
+    def moments(
+        self, chosen: WorkingSet, params: np.ndarray, count: int
+    ) -> tuple[SampledMoments, Proposal]:
+        (_, functions, lanes), classes = self._kernels, self._classes
+        pitch, mass = round_up(chosen.capacity, max(8, lanes)), np.zeros(classes, np.float32)
+        first, second = aligned_zeros(classes, pitch), aligned_zeros(classes, pitch, pitch)
+        members = Members.of(chosen)
+
+        def of_chunk(chunk: Data, model: Model, rooms: _Rooms) -> float:
             variances = np.empty((chunk.blocks, classes, self._kernels.block_rows), np.uint16)
             masses = aligned_zeros(chunk.blocks, classes)
-            self._in_threads(functions.row_variances, (chunk, model, variances, masses), (room,))
-            mass = masses.sum(axis=0, dtype=np.float64)
-            first, second = aligned_zeros(classes, pitch), aligned_zeros(classes, pitch, pitch)
-            inputs = (
-                chunk,
-                Members.of(chosen),
-                variances,
-                masses,
-                mass,
-                count,
-                pitch,
-                first,
-                second,
-            )
-            self._in_threads(functions.sampled_moments, inputs, (self._room(count, pitch),))
-            part = (mass.astype(np.float32), first, second)
-            parts = [a + b for a, b in zip(parts, part, strict=True)] if parts else list(part)
-        slots = slice(chosen.capacity)
-        return SampledMoments(parts[0], parts[1][:, slots], parts[2][:, slots, slots])
+            loss = self._slot_kernel(chunk, model, rooms, variances, masses)
+            totals = masses.sum(axis=0, dtype=np.float64)
+            mass[:] += totals
+            shared = chunk, members, variances, masses, totals, count, pitch, first, second
+            self._in_threads(functions.sampled_moments, shared, (self._room(count, pitch),))
+            return loss
+
+        here, slots = self._slot_pass(chosen, params, of_chunk), slice(chosen.capacity)
+        return SampledMoments(mass, first[:, slots], second[:, slots, slots]), here
 
     def step(
         self, subproblem: Subproblem, state: MomentumState, proposal: Proposal
@@ -156,18 +171,23 @@ class NativePasses:
 
     def _slot_pass(
         self,
-        kernel: Callable[..., float],
         chosen: WorkingSet,
         params: np.ndarray,
-        settings: tuple[Any, ...] = (),
-        more_rooms: tuple[Any, ...] = (),
-    ) -> tuple[Any, np.ndarray]:
+        of_chunk: Callable[[Data, Model, _Rooms], float],
+    ) -> Proposal:
         """The loss and its gradient on the working set, by a kernel that may compute more."""
-        order = self._order(chosen)
-        model, sums = order.model(params), self._room(len(order), self._kernels.lanes)
-        rooms = (self._room(self._classes, self._kernels.block_rows), sums, *more_rooms)
-        losses = (self._in_threads(kernel, (c, model, *settings), rooms) for c in self._chunks())
-        return np.float32(sum(losses)), order.gradient(sums)
+        order, lanes = self._order(chosen), self._kernels.lanes
+        sums = self._room(self._classes + divide_up(len(order), lanes), lanes)
+        rooms = self._room(self._classes, self._kernels.block_rows), sums
+        model = order.model(params, self._rounded)
+        loss = sum(of_chunk(chunk, model, rooms) for chunk in self._chunks())
+        return Proposal(params, np.float32(loss), order.gradient(sums))
+
+    def _slot_kernel(
+        self, chunk: Data, model: Model, rooms: _Rooms, variances: Any = None, masses: Any = None
+    ) -> float:
+        shared = chunk, model, variances, masses
+        return self._in_threads(self._kernels.functions.slot_gradient, shared, rooms)
 
     def _order(self, chosen: WorkingSet) -> SlotOrder:
         """The last one is kept, as a round makes many passes on one working set."""
@@ -192,13 +212,16 @@ class NativePasses:
         """Each thread's room for a sparse product, and what adds them up as classes × concepts."""
         classes, size = self._classes, self._kernels.block_rows
         products = self._room(divide_up(self._concepts, size), classes, size)
-        rooms = self._room(classes, LIST, 2), self._room(classes), self._room(GROUP, size)
+        # In as many rows as there are classes, each has enough entries to pay for adding them up.
+        rows = round_up(min(classes, _MOST_GROUP_ROWS), size)
+        pitch = rows + 8  # which avoids cache conflicts
+        rooms = self._room(classes, pitch, 2), self._room(classes), self._room(rows, size)
 
         def product() -> np.ndarray:
             by_class = products.sum(axis=0).swapaxes(0, 1).reshape(classes, -1)
             return by_class[:, : self._data.table.width]
 
-        return [Sparse(*own) for own in zip(*rooms, products, strict=True)], product
+        return [Sparse(rows, pitch, *own) for own in zip(*rooms, products, strict=True)], product
 
     def _room(self, *shape: int) -> np.ndarray:
         """Zeros of this shape for each thread."""
@@ -222,8 +245,8 @@ class NativePasses:
         starts = range(0, len(table), self._chunk_rows)
         shares = [range(start, min(start + starts.step, len(table))) for start in starts]
         if not self._streamed:
-            self._packed = self._packed or [self._pack(rows) for rows in shares]
-            self._kept = self._kept or list(map(self._chunk, shares, self._packed))
+            self._packed[:] = self._packed or map(self._pack, shares)
+            self._kept[:] = self._kept or map(self._chunk, shares, self._packed)
             yield from self._kept
             return
         x, room = self._room(self._concepts, size), aligned_zeros(len(shares[0]), table.width)
@@ -233,7 +256,8 @@ class NativePasses:
     def _chunk(self, rows: range, x: np.ndarray, streamed: Rows | None = None) -> Data:
         size = self._kernels.block_rows
         blocks = divide_up(len(rows), size)
-        targets, weights = (in_blocks(a, size) for a in self._data.padded(rows, blocks * size))
+        padded = self._data.padded(rows, blocks * size)
+        targets, weights = (aligned(in_blocks(array, size)) for array in padded)
         used = weights.reshape(blocks, -1).any(axis=1)
         # The kernels tell the loss by which of two pointers holds the targets.
         by_kernel = {"softmax": (targets, None), "sigmoid": (None, targets)}
@@ -245,12 +269,12 @@ class NativePasses:
         return Rows(*values.shape, *arrays)
 
     def _pack(self, rows: range) -> np.ndarray:
-        size = self._kernels.block_rows
+        table, size = self._data.table, self._kernels.block_rows
         x = aligned_zeros(divide_up(len(rows), size), self._concepts, size)
-
-        def pack(batch: tuple[slice, np.ndarray]) -> None:
-            inputs = (self._rows(batch[1]), batch[0].start - rows.start, self._concepts, x)
-            self._kernels.functions.pack_rows(*map(for_c, inputs))
-
-        list(self._pool.map(pack, self._data.table.batches(rows)))
+        length = round_up(divide_up(_PACKING_ELEMENTS, table.width), size * self._threads)
+        room = aligned_zeros(min(length, len(rows)), table.width)
+        for start in range(0, len(rows), length):
+            values = self._rows(table.view(rows[start:][:length], room))
+            shared = values, self._concepts, x[start // size :]
+            self._in_threads(self._kernels.functions.pack_rows, shared, ())
         return x

@@ -1,4 +1,4 @@
-"""The structures of `kernels.c`, and NumPy's arrays as its arguments."""
+"""The structures of the C kernels, and NumPy's arrays as its arguments."""
 
 import ctypes
 from typing import Any, Self
@@ -7,7 +7,9 @@ import numpy as np
 
 from cbm_jax.solver.working_set import WorkingSet
 
-TILE, GROUP, LIST, AHEAD = 6, 1024, 1032, 8  # as in kernels.c
+TILE = 6  # as in gradients.h
+_SPARE_SLOTS = 24  # which the kernels read past the end of a list
+_BAND = 1024  # concepts whose rows of a block stay in the cache
 _ALIGNMENT = 64  # bytes: a cache line, and the widest vector
 
 
@@ -31,7 +33,7 @@ class Data(_Structure):
 
 
 class Sparse(_Structure):
-    _fields_ = _fields("", "entries counts panel product")
+    _fields_ = _fields("rows pitch", "entries counts panel product")
 
 
 class Members(_Structure):
@@ -44,35 +46,37 @@ class Members(_Structure):
 
 
 class Model(_Structure):
-    _fields_ = _fields("slot_count weight_count", "slots nonzeros weights biases")
+    _fields_ = _fields("slot_count weight_count rounded", "slots nonzeros weights biases")
 
 
 class SlotOrder:
-    """A working set's slots in the order of their concepts, which is the kernels' order."""
+    """A working set's slots in the kernels' order: by band of concepts, and in a band by class."""
 
     def __init__(self, chosen: WorkingSet) -> None:
         self.chosen, used = chosen, chosen.used
         (classes, slots), concepts = used.nonzero(), chosen.members[used]
-        order, pitch = concepts.argsort(kind="stable"), chosen.capacity + 1
-        self._slots = np.zeros((len(order) + AHEAD, 2), np.int32)
-        self._slots[:-AHEAD] = np.column_stack([concepts, classes])[order]
-        biases = np.arange(len(used)) * pitch + chosen.capacity
-        self._places = np.concatenate([(classes * pitch + slots)[order], biases])
+        order, pitch = (concepts // _BAND).argsort(kind="stable"), chosen.capacity + 1
+        self._slots = np.zeros((len(order) + _SPARE_SLOTS, 2), np.int32)
+        self._slots[:-_SPARE_SLOTS] = np.column_stack([concepts, classes])[order]
+        self._places = (classes * pitch + slots)[order]
 
     def __len__(self) -> int:
-        """How many slots and biases there are."""
         return len(self._places)
 
-    def model(self, params: np.ndarray) -> Model:
-        values, count = np.asarray(params, np.float32).take(self._places), len(self) - len(params)
-        nonzero = np.flatnonzero(values[:count] != 0)
-        nonzeros = self._slots.take(np.append(nonzero, [count] * AHEAD), axis=0)
-        return Model(count, len(nonzero), self._slots, nonzeros, values[nonzero], values[count:])
+    def model(self, params: np.ndarray, rounded: bool = False) -> Model:
+        params = np.asarray(params, np.float32)
+        values = params.take(self._places)
+        nonzero = np.flatnonzero(values != 0)
+        nonzeros = self._slots.take(np.append(nonzero, [len(self)] * _SPARE_SLOTS), axis=0)
+        arrays = self._slots, nonzeros, values[nonzero], params[:, -1].copy()
+        return Model(len(self), len(nonzero), rounded, *arrays)
 
     def gradient(self, sums: np.ndarray) -> np.ndarray:
-        """Laid out like the parameters, from the kernels' threads × slots and biases × lanes."""
-        gradient = np.zeros((len(self.chosen.members), self.chosen.capacity + 1), np.float32)
-        gradient.put(self._places, np.einsum("sl->s", sums.sum(axis=0)))
+        """Laid out like the parameters, from what the kernels' `add_slots` gave in each thread."""
+        classes, total = len(self.chosen.members), sums.sum(axis=0)
+        gradient = np.zeros((classes, self.chosen.capacity + 1), np.float32)
+        gradient[:, -1] = total[:classes].sum(axis=1)
+        gradient.put(self._places, total[classes:])
         return gradient
 
 
@@ -86,3 +90,10 @@ def aligned_zeros(*shape: int) -> np.ndarray:
     size, spare = int(np.prod(shape)), _ALIGNMENT // 4
     buffer = np.zeros(size + spare, np.float32)
     return buffer[-buffer.ctypes.data % _ALIGNMENT // 4 :][:size].reshape(shape)
+
+
+def aligned(array: np.ndarray) -> np.ndarray:
+    """A copy, of numbers of four bytes."""
+    copy = aligned_zeros(*array.shape).view(array.dtype)
+    copy[:] = array
+    return copy
