@@ -266,6 +266,11 @@ class ConceptData:
         return np.where(values == MISSING, np.nan, values).astype(np.float32)
 
     @property
+    def detections(self) -> Annotations | None:
+        """Whichever of `annotations` and `few_detections` there is, to ask for boxes."""
+        return self.annotations or self.few_detections
+
+    @property
     def true_labels(self) -> Annotations | None:
         """`truth`, or else `annotations` if no detector made them."""
         is_imported = self.annotations is not None and self.annotations.prompts is None

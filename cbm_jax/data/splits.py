@@ -11,6 +11,7 @@ from scipy.sparse.csgraph import connected_components
 
 from cbm_jax.data.data import ConceptData
 from cbm_jax.errors import CbmError, some
+from cbm_jax.strata import shuffled_place, sorted_place
 
 SPLITS = ("train", "val", "test")
 SPLIT_OF_NAME = {
@@ -33,7 +34,7 @@ def stratified_holdout(
     With `groups`, such as each row's patient, whole groups are marked in place of rows.
     """
     strata, unit = _units(labels, groups)
-    return (place_in_class(strata, seed) < _quota(strata, share))[unit]
+    return (shuffled_place(strata, seed) < _quota(strata, share))[unit]
 
 
 def holdout_by_name(
@@ -49,7 +50,7 @@ def holdout_by_name(
     hashes = b"".join(hashlib.sha256(name.encode()).digest()[:8] for name in names)
     keys = np.empty(len(strata), "<u8")
     keys[unit] = np.frombuffer(hashes, "<u8")
-    return (_place_by(keys, strata) < _quota(strata, share))[unit]
+    return (sorted_place(strata, keys) < _quota(strata, share))[unit]
 
 
 def stratified_fold(
@@ -58,7 +59,7 @@ def stratified_fold(
     """Mark one of `folds` disjoint parts of each class. A class's only row or group is in none."""
     strata, unit = _units(labels, groups)
     several = np.bincount(strata)[strata] > 1
-    return (several & ((place_in_class(strata, seed) + strata) % folds == fold))[unit]
+    return (several & ((shuffled_place(strata, seed) + strata) % folds == fold))[unit]
 
 
 def kept_together(groups: np.ndarray | None, digests: np.ndarray | None) -> np.ndarray | None:
@@ -70,11 +71,6 @@ def kept_together(groups: np.ndarray | None, digests: np.ndarray | None) -> np.n
         _, first, key_of = np.unique(keys, return_index=True, return_inverse=True)
         links.append(coo_array((np.ones(len(rows)), (rows, first[key_of])), (len(rows),) * 2))
     return connected_components(sum(links), directed=False)[1]
-
-
-def place_in_class(labels: np.ndarray, seed: int) -> np.ndarray:
-    """Each row's position in a shuffle of its class."""
-    return _place_by(np.random.default_rng(seed).random(len(labels)), labels)
 
 
 def _units(labels: np.ndarray, groups: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
@@ -92,13 +88,6 @@ def _units(labels: np.ndarray, groups: np.ndarray | None) -> tuple[np.ndarray, n
 def _quota(labels: np.ndarray, share: float) -> np.ndarray:
     counts = np.bincount(labels)
     return np.minimum(np.maximum(np.round(share * counts), 1), counts - 1)[labels]
-
-
-def _place_by(keys: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    order = np.lexsort((keys, labels))
-    place = np.empty(len(labels), np.int64)
-    place[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
-    return place
 
 
 @dataclass(frozen=True, kw_only=True)

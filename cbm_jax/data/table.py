@@ -154,9 +154,8 @@ class Table:
 
     def _unrounded(self, start: int, stop: int) -> np.ndarray:
         rows = self.rows[start:stop]
-        consecutive = len(rows) and (np.diff(rows) == 1).all()
         source = np.asarray(self.source) if self.on_device else self.source  # JAX keeps that copy
-        raw = np.asarray(source[rows[0] : rows[-1] + 1] if consecutive else source[rows])
+        raw = np.asarray(source[rows[0] : rows[-1] + 1] if _are_consecutive(rows) else source[rows])
         return self.before_rounding(np.asarray(raw, float)) if self.before_rounding else raw
 
     def read(self, start: int, stop: int, size: int) -> np.ndarray:
@@ -197,7 +196,7 @@ class Table:
         """These rows as one array: the source's own memory if it can serve, or else `room`'s."""
         at = self.rows[rows.start : rows.stop]
         is_plain = not (self.steps or self.before_rounding or self.on_device)
-        if is_plain and self.source.dtype == room.dtype and (np.diff(at) == 1).all():
+        if is_plain and self.source.dtype == room.dtype and _are_consecutive(at):
             return self.read(rows.start, rows.stop, 0)
         for where, values in self.batches(rows):
             room[where.start - rows.start : where.stop - rows.start] = values
@@ -284,6 +283,10 @@ class Table:
             mean, squares = np.array(_mean_and_squares(self.steps, batch, count, origin), float)
             sums += count * mean, squares + count * mean**2
         return sums
+
+
+def _are_consecutive(rows: np.ndarray) -> bool:
+    return bool(len(rows) and (np.diff(rows) == 1).all())
 
 
 def _is_concrete_jax_matrix(matrix: Any) -> bool:

@@ -18,7 +18,7 @@ from cbm_jax.data.names import label_key, name_codes
 from cbm_jax.data.splits import SPLIT_OF_NAME, SPLITS, TEST_SHARE, holdout_by_name, kept_together
 from cbm_jax.errors import CbmError, some, warn
 from cbm_jax.io.pictures import decode
-from cbm_jax.tasks.several_labels import rarest_label
+from cbm_jax.strata import rarest_label
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _SPLIT_OF_WORD = SPLIT_OF_NAME | {f"{word}set": split for word, split in SPLIT_OF_NAME.items()}

@@ -139,7 +139,7 @@ def has_class_lists(data: ConceptData) -> bool:
 
 def best_boxes(data: ConceptData, names: list[str]) -> BestBoxes | None:
     """The detector's best box of each of `names`, if it left any. One it was not asked has none."""
-    annotations = data.annotations or data.few_detections
+    annotations = data.detections
     if annotations is None or (boxes := annotations.boxes()) is None:
         return None
     position = {concept_key(name): at for at, name in enumerate(names)}

@@ -42,6 +42,9 @@ from cbm_jax.training import Examples, Job, Rows, Trained, Tuning, epochs_for, t
 BoxSource = Literal["detector", "places", "none"]
 _SAMPLED_TOKENS = 50_000  # for their mean and deviation
 _MAP_RATE = 6.0  # maps must become sharp early, as the concepts are learnt under them
+# Without weight decay, maps learn a few boxes by heart. It caps each weight, so narrower tokens get
+# less of it, or their maps could not become sharp.
+_MAP_DECAY, _USUAL_WIDTH = 5.0, 480
 
 
 class LocatedSettings(LoopSettings):
@@ -121,12 +124,18 @@ class LocatedTask:
         )
         return cls(trial, source, kept, dropped, *_boxes(trial, source, names))
 
+    @property
+    def has_few_boxes(self) -> bool:
+        return self.box_source == "detector" and self.trial.train.annotations is None
+
     def job(self) -> Job:
         trial, settings, (labels, _) = self.trial, self.trial.settings, self.labels
         parts = concept_parts(labels.names, trial.train.concept_parts).of_concept
         tokens, rows = trial.train.source("tokens"), trial.train.rows
         train, validation = map(self._examples, (trial.train, trial.val), self.labels, self.boxes)
         groups = group_positions(exclusive_groups(labels.groups), labels.names)
+        decay = _MAP_DECAY * min(tokens.shape[-1] / _USUAL_WIDTH, 1) if self.has_few_boxes else 0
+        of_maps = Tuning(_MAP_RATE, decay)
         return Job(
             model=initial_layer(tokens, rows, labels.values, parts, settings.context, groups),
             loss=located_loss,
@@ -138,7 +147,7 @@ class LocatedTask:
             epochs=settings.epochs or epochs_for(450, len(rows), settings.batch_size, 5, 150),
             batch_size=settings.batch_size,
             learning_rate=settings.learning_rate,
-            tuning=tuning,
+            tuning=lambda name: of_maps if name.startswith("queries") else Tuning(),
             **trial.loop_options(),
         )
 
@@ -146,7 +155,7 @@ class LocatedTask:
         trial, layer = self.trial, trained.model
         labels, val_labels = map(SoftLabels.rounded, self.labels, (trial.train, trial.val))
         val_logits = layer_outputs(layer, trial.val, "tokens")
-        annotations = trial.train.annotations or trial.train.few_detections
+        annotations = trial.train.detections
         uses_detector = self.source not in ("truth", "lists") or self.box_source == "detector"
         threshold = annotations.threshold if annotations and self.source != "truth" else 0.5
         training = {
@@ -173,10 +182,9 @@ class LocatedTask:
         if boxes is None or (trained_on := self.boxes[0]) is None:
             return Examples(batch)
         weights = box_weights(boxes, labels.values, trained_on.scores[trained_on.scores > 0].mean())
-        has_few = data.annotations is None and data.few_detections and self.box_source == "detector"
-        if has_few and data is self.trial.val:  # so few would choose the epoch by chance
+        if self.has_few_boxes and data is self.trial.val:  # so few would choose the epoch by chance
             return Examples(batch)
-        if has_few:  # they stand for all the images
+        if self.has_few_boxes:  # they stand for all the images
             weights /= trained_on.scores.any(axis=1).mean()
         return Examples(batch._replace(box_weights=weights, boxes=boxes.corners))
 
@@ -273,10 +281,6 @@ def located_loss(
         return loss
     squares = sum(jnp.square(w.get_value()).sum() for w in (layer.local.weight, layer.whole))
     return loss + factors.ridge / 2 * squares
-
-
-def tuning(parameter: str) -> Tuning:
-    return Tuning(rate=_MAP_RATE if parameter.startswith("queries") else 1.0)
 
 
 def box_weights(boxes: BestBoxes, labels: np.ndarray, typical_score: float) -> np.ndarray:

@@ -23,6 +23,7 @@ from cbm_jax.io.store.entry import (
 )
 from cbm_jax.io.store.store import Store
 from cbm_jax.progress import Advance
+from cbm_jax.strata import sorted_place
 
 
 class Piece(NamedTuple):
@@ -70,9 +71,7 @@ def covered_rows(store: Store, recipe: Json) -> np.ndarray:
         digests, most = store.rows["digest"].to_numpy(), recipe.get("per_class", len(store))
         for split in map(store.split, ("train", "val")):
             rows = np.array(split, int)
-            rows = rows[np.lexsort((digests[rows].astype(str), store.labels[rows]))]
-            labels = store.labels[rows]
-            covered[rows] = np.arange(len(rows)) - np.searchsorted(labels, labels) < most
+            covered[rows] = sorted_place(store.labels[rows], digests[rows].astype(str)) < most
     return covered
 
 

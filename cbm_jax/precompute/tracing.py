@@ -36,7 +36,7 @@ class _Network(torch.nn.Module):
         return (rows[:1], rows[None, 1:]) if self._patches else (rows,)
 
 
-def as_onnx(source: Any, pixels: np.ndarray, patches: Json | None, opset: int = 20) -> Any:
+def as_onnx(source: Any, pixels: np.ndarray, patches: Json | None, opset: int) -> Any:
     """The `ModelProto` of a backbone or an encoder, for inputs with the shape of `pixels`."""
     name, network = source.origin["model"], _Network(source, patches).eval()
     outputs = ["features", "patches"] if patches else ["features"]
@@ -88,8 +88,11 @@ def on_onnx_runtime(rows: RowModel) -> RowModel:
     black = rows.prepare(Image.new("RGB", (64, 64))).numpy()[None]
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    graph = as_onnx(rows.source, black, None).SerializeToString()
-    session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+    graph = as_onnx(rows.source, black, None, opset20.version).SerializeToString()
+    try:
+        session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+    except Exception as error:  # its errors share no base class
+        raise CbmError(f"ONNX Runtime cannot run {rows.origin['model']}: {error}") from error
     (pixels,) = session.get_inputs()
 
     def features(picture: torch.Tensor) -> np.ndarray:

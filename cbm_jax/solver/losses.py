@@ -14,7 +14,7 @@ from cbm_jax.data.checks import column_names, encode_labels
 from cbm_jax.errors import CbmError, some
 from cbm_jax.solver.arrays import AnyArray, namespace
 from cbm_jax.solver.inputs import ClassWeight, class_factors, label_matrix
-from cbm_jax.tasks.several_labels import rarest_label
+from cbm_jax.strata import rarest_label
 
 
 class Targets(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 import optax
-import scipy.optimize
+import scipy  # loads `optimize` on first use
 
 from cbm_jax import devices
 from cbm_jax.data.limits import require_memory

@@ -10,12 +10,12 @@ import numpy as np
 from cbm_jax import devices
 from cbm_jax.data.checks import as_numbers, column_names
 from cbm_jax.data.limits import require_memory
-from cbm_jax.data.splits import place_in_class
 from cbm_jax.data.table import Moments, Table
 from cbm_jax.errors import CbmError, some
 from cbm_jax.solver.inputs import ClassWeight, in_order, require_positive, row_weights
 from cbm_jax.solver.losses import Loss, choose_loss
 from cbm_jax.solver.solution import Params
+from cbm_jax.strata import shuffled_place
 
 _SAMPLE_ROWS = 50_000
 _SAMPLE_ROWS_OF_A_CLASS = 500
@@ -165,7 +165,7 @@ class TrainingSet:
         strata, weights = self.loss.strata(self.targets), self.row_weights()
         quota = max(_SAMPLE_ROWS_OF_A_CLASS, _SAMPLE_ROWS // len(self.classes))
         weighted = np.flatnonzero(weights)
-        rows = weighted[place_in_class(strata[weighted], seed=0) < quota]
+        rows = weighted[shuffled_place(strata[weighted], seed=0) < quota]
         if 4 * len(rows) > len(self.table):
             return None
         whole, kept = np.bincount(strata, weights), np.bincount(strata[rows], weights[rows])

@@ -13,6 +13,7 @@ from scipy.special import expit
 
 from cbm_jax.errors import CbmError, counted, some, warn
 from cbm_jax.reasons import Reason
+from cbm_jax.strata import rarest_label
 from cbm_jax.tasks.explanation import Explanation
 from cbm_jax.tasks.measures import MISSING, Measures, Rank, Reliability, Tally, label_results, rank
 from cbm_jax.tasks.task import Calibration, FlipGoal, Task, clear_margin
@@ -210,13 +211,6 @@ class SeveralLabels(Task):
 def has_both_values(targets: np.ndarray) -> np.ndarray:
     """For each label, whether some example has it and some example is known to lack it."""
     return (targets == 1).any(axis=0) & (targets == 0).any(axis=0)
-
-
-def rarest_label(present: np.ndarray) -> np.ndarray:
-    """A stratum for each row of rows × labels: its rarest label, or with none, the commonest."""
-    counts = present.sum(axis=0)
-    by_rarity = np.argsort(counts, kind="stable")
-    return np.where(present.any(axis=1), by_rarity[present[:, by_rarity].argmax(1)], by_rarity[-1])
 
 
 def best_thresholds(logits: np.ndarray, targets: np.ndarray) -> np.ndarray:

@@ -46,3 +46,8 @@ def test_the_package_and_the_help_load_nothing_heavy():
         "assert not (heavy - {'pydantic'}) & {*sys.modules}"
     )
     assert "Usage: cbm" in python("-c", program)
+
+
+def test_the_solver_loads_nothing_that_only_stores_and_models_need():
+    program = "import sys; from cbm_jax import fit_at_nec; print(*sys.modules)"
+    assert not {"pyarrow", "pydantic", "scipy.optimize"} & set(python("-c", program).split())

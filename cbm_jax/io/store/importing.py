@@ -21,7 +21,7 @@ from cbm_jax.io.listing import divided_groups
 from cbm_jax.io.store.entry import Parts
 from cbm_jax.io.store.store import Store
 from cbm_jax.progress import Advance
-from cbm_jax.tasks.several_labels import rarest_label
+from cbm_jax.strata import rarest_label
 
 _INPUTS = ("X", "embeddings", "patches")
 _TEXTS = ("texts", "class_texts", "class_attributes")

@@ -104,8 +104,7 @@ def _notes(survey: Survey, detailed: int, pictured: int) -> Iterator[str]:
         yield f"To keep the page small, top images are listed for {detailed:,} {of_all}."
     if pictured < detailed:
         yield f"To keep the page small, it holds the pictures of {pictured:,} {of_all}."
-    has_boxes = survey.test.annotations or survey.test.few_detections
-    if survey.model.provenance.detector and not has_boxes:
+    if survey.model.provenance.detector and not survey.test.detections:
         yield "The store no longer holds the run's concept labels, so there are no boxes."
 
 
@@ -130,8 +129,7 @@ def _measures(survey: Survey, audited: dict[str, Json]) -> Iterator[Json]:
 
 def _detections(survey: Survey) -> Iterator[tuple[int, Boxes]]:
     """Each concept's boxes above the run's threshold, the best first."""
-    annotations = survey.test.annotations or survey.test.few_detections
-    provenance = survey.model.provenance
+    annotations, provenance = survey.test.detections, survey.model.provenance
     if annotations is None or provenance.detector is None:
         return
     if (boxes := annotations.boxes(provenance.label_threshold)) is None:

@@ -9,7 +9,6 @@ from copy import copy
 from typing import Any, Self
 
 import numpy as np
-from scipy.special import log_softmax
 
 from cbm_jax import devices
 from cbm_jax.solver.arrays import AnyArray, divide_up, round_up
@@ -202,7 +201,7 @@ class NativePasses:
         for chunk in self._chunks():
             self._in_threads(self._kernels.functions.class_sums, (chunk,), (sparse,))
         sums, shares = product(), self._data.frequencies()
-        log_p = log_softmax(params.bias.astype(float))
+        log_p = params.bias - np.logaddexp.reduce(params.bias, dtype=float)
         weight = np.outer(np.exp(log_p), sums.sum(axis=0, dtype=float)) - sums
         bias = np.exp(log_p) * shares.sum() - shares
         gradient = Params(weight.astype(np.float32), bias.astype(np.float32))
