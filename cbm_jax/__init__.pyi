@@ -5,8 +5,8 @@ from . import training as training
 from .analyses.audit.results import Audit as Audit
 from .analyses.changes import Changes as Changes
 from .analyses.changes import diff as diff
-from .analyses.comparison import Comparison as Comparison
-from .analyses.corrections import fit_evidence as fit_evidence
+from .analyses.comparison.results import Comparison as Comparison
+from .analyses.corrections.evidence import fit_evidence as fit_evidence
 from .analyses.evaluation import evaluate as evaluate
 from .analyses.sweep import SweepResult as SweepResult
 from .data.data import ConceptData as ConceptData

@@ -12,7 +12,8 @@ import numpy as np
 
 from cbm_jax import devices, progress
 from cbm_jax.analyses.baselines import prefixed_warnings, with_warnings
-from cbm_jax.analyses.corrections import Corrections, correction_curves, evidence_if_known
+from cbm_jax.analyses.corrections.curves import Corrections, correction_curves
+from cbm_jax.analyses.corrections.evidence import evidence_if_known
 from cbm_jax.analyses.faithfulness import faithfulness_if_known
 from cbm_jax.analyses.numerics import numerics_digest
 from cbm_jax.data.data import ConceptData

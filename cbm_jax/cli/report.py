@@ -178,7 +178,7 @@ def correct(
     store: o.MovedStore = None,
 ) -> None:
     """Accuracy as concepts are set to their true values."""
-    from cbm_jax.analyses.corrections import corrections_table
+    from cbm_jax.analyses.corrections.display import corrections_table
     from cbm_jax.runs.run_folder import CORRECTIONS, CORRECTIONS_PLOT
 
     result = cbm_jax.correct(

@@ -133,7 +133,7 @@ def sweep(config: "Config") -> None:
 @o.with_config("methods seeds store out images concepts truth places preset nec")
 def compare(config: "Config") -> None:
     """Train several methods on one store, and tabulate them."""
-    from cbm_jax.analyses.comparison import as_terminal
+    from cbm_jax.analyses.comparison.tables import as_terminal
     from cbm_jax.runs import studies
 
     o.show(as_terminal(studies.compare_config(config)))

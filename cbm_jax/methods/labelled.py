@@ -75,7 +75,7 @@ class LayerSettings(LoopSettings):
         return "Its heads were fitted on the labels, not on its scores" if is_independent else None
 
 
-class Batch(NamedTuple):
+class LabelledBatch(NamedTuple):
     features: Float[ArrayLike, "examples features"]
     present: Bool[ArrayLike, "examples concepts"]
     missing: Bool[ArrayLike, "examples concepts"] | None = None
@@ -107,7 +107,12 @@ class ConceptLoss:
     elementwise: Callable[[Array, Array], Array] | None = None
 
     def __call__(
-        self, model: Any, batch: Batch, weights: Array, constants: LossConstants, step: Array | None
+        self,
+        model: Any,
+        batch: LabelledBatch,
+        weights: Array,
+        constants: LossConstants,
+        step: Array | None,
     ) -> Array:
         layer = model if batch.y is None else model.layer
         if isinstance(layer, OwnLayer) and step is not None:
@@ -120,7 +125,7 @@ class ConceptLoss:
         return (weights * losses).sum()
 
     def _of_concepts(
-        self, logits: Array, batch: Batch, groups: GroupPositions, constants: LossConstants
+        self, logits: Array, batch: LabelledBatch, groups: GroupPositions, constants: LossConstants
     ) -> Array:
         """Each example's sum over the concepts. A missing label adds nothing."""
         weight = constants.positive_weight
@@ -328,7 +333,7 @@ class LayerTask:
 
     def _arrays(
         self, data: ConceptData, labels: ConceptLabels, crops: Crops | None = None
-    ) -> Batch:
+    ) -> LabelledBatch:
         features: Any = data.source("features")
         present, y = labels.present, data.source_labels
         if crops:
@@ -337,7 +342,7 @@ class LayerTask:
             present = vstack([present, crops.present], format="csr")
             y = np.concatenate([y[images], y[crops.row]])
         is_joint = self.trial.settings.scheme == "joint"
-        return Batch(features, present, labels.missing, y if is_joint else None)
+        return LabelledBatch(features, present, labels.missing, y if is_joint else None)
 
 
 def seen_concepts(labels: ConceptLabels, rows: np.ndarray) -> np.ndarray:

@@ -13,10 +13,10 @@ from PIL import Image
 
 from cbm_jax.errors import CbmError, argument
 from cbm_jax.extras import needs_extra
+from cbm_jax.precompute.inference import has_batch_norm, infer
 from cbm_jax.precompute.loading import (
     describe,
     from_transformers,
-    has_batch_norm,
     loading,
     pick_device,
     ready,
@@ -52,11 +52,9 @@ class Backbone:
         self.has_batch_norm_on_cpu = self.device.type == "cpu" and has_batch_norm(parts.model)
         ready(parts.model, self.device)
 
-    @torch.inference_mode()
     def embed(self, prepared: Sequence[torch.Tensor]) -> np.ndarray:
         """One row of features for each image that `prepare` has been through."""
-        batch = torch.stack(list(prepared)).to(self.device)
-        return self.forward(batch).cpu().numpy()
+        return infer(lambda pixels: [self.forward(pixels)], prepared, self.device)[0]
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         features = self._forward(pixels).flatten(1).float()

@@ -72,7 +72,7 @@ def row_by_row(
         copy_known(rows, arrays | {"readable": readable})
         readable &= (is_wanted := is_covered[rows.start : rows.stop])
         left = (rows.start + np.flatnonzero(is_wanted & ~readable)).tolist()
-        advance(len(rows) - len(left))
+        advance(int(readable.sum()))
         for batch in batches(left, prepare, model.batch_size, advance):
             at = np.array(list(batch)) - rows.start
             readable[at] = True

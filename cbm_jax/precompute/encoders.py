@@ -18,9 +18,9 @@ from cbm_jax.data.places import Frame, patch_corners
 from cbm_jax.errors import CbmError, some
 from cbm_jax.precompute.backbones import load_open_clip
 from cbm_jax.precompute.crops import cut
+from cbm_jax.precompute.inference import fastest_precision, infer
 from cbm_jax.precompute.loading import (
     describe,
-    fastest_precision,
     from_transformers,
     loading,
     pick_device,
@@ -93,10 +93,12 @@ class Encoder(ABC):
         cells = patch_corners(seen.size, grid, "whole" if self._middle else self.frame)
         return [self._pixels(cut(seen, corners)) for corners in cells]
 
-    @torch.inference_mode()
     def images(self, prepared: Sequence[torch.Tensor]) -> np.ndarray:
-        with fastest_precision(self.model):
-            return _host(self.forward(torch.stack(list(prepared)).to(self.device)))
+        def embed(pixels: torch.Tensor) -> list[torch.Tensor]:
+            with fastest_precision(self.model):
+                return [self.forward(pixels).float()]
+
+        return infer(embed, prepared, self.device)[0]
 
     @torch.inference_mode()
     def regions(self, prepared: Sequence[torch.Tensor], grid: int) -> tuple[np.ndarray, np.ndarray]:

@@ -1,10 +1,9 @@
 """Loading pretrained weights, or failing: random ones never stand in."""
 
 import hashlib
-import os
 import textwrap
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -39,22 +38,6 @@ def pick_device(name: str | None) -> torch.device:
 def ready(model: Any, device: torch.device) -> None:
     """Prepare a model for inference. Convolutions are faster with their channels last."""
     model.eval().to(device, memory_format=torch.channels_last)
-
-
-def fastest_precision(model: Any) -> AbstractContextManager[None]:
-    """Within this, a transformer multiplies in bfloat16, if it is on a CPU that has that type.
-
-    Networks with batch normalisation stay in float32. Bfloat16 would change the features of CLIP
-    RN50 several times as much as those of a transformer.
-    """
-    has: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
-    is_faster = next(model.parameters()).is_cpu and (has.get("avx512_bf16") or has.get("amx_bf16"))
-    is_allowed = not (has_batch_norm(model) or os.environ.get("CBM_JAX_FLOAT32"))
-    return torch.autocast("cpu", torch.bfloat16, enabled=bool(is_faster and is_allowed))
-
-
-def has_batch_norm(model: Any) -> bool:
-    return any(key.endswith("running_var") for key, _ in model.named_buffers())
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -176,16 +177,15 @@ class Precompute:
         def compute(rows: range, advance: Advance) -> Parts:
             known = {row: boxes for row, boxes in known_in(rows).items() if is_covered[row]}
             left = [row for row in rows if is_covered[row] and row not in known]
-            advance(len(rows) - len(left))
+            advance(len(known))
             if by_prompt:
                 left.sort(key=lambda row: self.store.labels[row])
             parts = batches(left, prepare, batch_size, advance)
             found = [detector.detect(list(batch.values()), lowest) for batch in parts]
             return {"boxes": Boxes.concatenate([*known.values(), *found]).in_order().to_table()}
 
-        return plan.fill(
-            origin, recipe["rows"], compute, "Detecting concepts", self.shard, least_chunk
-        )
+        label, rows = "Detecting concepts", recipe["rows"]
+        return plan.fill(origin, rows, compute, label, self.shard, least_chunk, is_covered)
 
     def embed_crops(
         self, spec: BackboneSpec, detections: Entry | None, per_image: int
@@ -259,7 +259,8 @@ class Precompute:
     ) -> Entry | None:
         """Fill an entry that has a row for each picture. `compute` is a quicker way, if any."""
         compute = compute or row_by_row(self.batched(model), self.images, self.store, plan)
-        return plan.fill(model.origin, len(self.store), compute, label, self.shard)
+        rows = covered_rows(self.store, plan.recipe)
+        return plan.fill(model.origin, len(rows), compute, label, self.shard, is_work=rows)
 
     def from_stored_features(self, spec: BackboneSpec) -> Compute | None:
         """Computes CLIP's embeddings by one matrix product, if the store has its features."""
@@ -268,14 +269,18 @@ class Precompute:
             return None
         if (features := self.plan("features", plain).finished()) is None:
             return None
-        backbone = pretrained.load_backbone(plain, "cpu")
-        require_same_model(features.origin, backbone.origin, f"made {features.path}")
         stored, readable = features.array("features"), features.array("readable")
+
+        @cache
+        def backbone() -> Any:
+            loaded = pretrained.load_backbone(plain, "cpu")
+            require_same_model(features.origin, loaded.origin, f"made {features.path}")
+            return loaded
 
         def compute(rows: range, advance: Advance) -> Parts:
             advance(len(rows))
             at = slice(rows.start, rows.stop)
-            projected = backbone.project(stored[at]) * readable[at, None]
+            projected = backbone().project(stored[at]) * readable[at, None]
             return {"features": projected, "readable": readable[at]}
 
         return compute

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from cbm_jax.errors import CbmError, argument
 from cbm_jax.precompute.backbones import Backbone, pooled_output, stretching
+from cbm_jax.precompute.inference import infer
 from cbm_jax.precompute.specs import TokenShape
 
 _LARGEST_DEFAULT_GRID = 16
@@ -35,11 +36,14 @@ class TokenBackbone:
         """Images × grid rows × grid columns × features, in float16."""
         return self.embed_and_pool(prepared)[0]
 
-    @torch.inference_mode()
-    def embed_and_pool(self, prepared: Sequence[torch.Tensor]) -> tuple[np.ndarray, np.ndarray]:
+    def embed_and_pool(self, prepared: Sequence[torch.Tensor]) -> list[np.ndarray]:
         """From one pass: the tokens, and the backbone's own features of the same pictures."""
-        layers, pooled = self._layers(torch.stack(list(prepared)).to(self._backbone.device))
-        return self._tokens(layers).cpu().numpy(), pooled.flatten(1).float().cpu().numpy()
+
+        def both(pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+            layers, pooled = self._layers(pixels)
+            return self._tokens(layers), pooled.flatten(1).float()
+
+        return infer(both, prepared, self._backbone.device)
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         return self._tokens(self._layers(pixels)[0])

@@ -10,12 +10,9 @@ from cbm_jax.analyses.audit import audit_model
 from cbm_jax.analyses.audit.results import Audit
 from cbm_jax.analyses.banning import ban_concepts, check_ban
 from cbm_jax.analyses.baselines import with_warnings
-from cbm_jax.analyses.corrections import (
-    Corrections,
-    correction_curves,
-    evidence_if_known,
-    plot_corrections,
-)
+from cbm_jax.analyses.corrections.curves import Corrections, correction_curves
+from cbm_jax.analyses.corrections.display import plot_corrections
+from cbm_jax.analyses.corrections.evidence import evidence_if_known
 from cbm_jax.analyses.evaluation import held_out_data
 from cbm_jax.data.data import ConceptData
 from cbm_jax.data.splits import Splits

@@ -10,7 +10,7 @@ from cbm_jax.io.store.loading import splits_of
 from cbm_jax.io.store.store import Store
 from cbm_jax.runs import run_folder
 from cbm_jax.runs.reopening import SAMPLE_STORE, Run
-from cbm_jax.runs.stored import with_truth
+from cbm_jax.runs.truth import with_truth
 
 
 def load_data(

@@ -11,7 +11,7 @@ from urllib.parse import quote
 import jax
 
 from cbm_jax import progress
-from cbm_jax.analyses.corrections import fit_evidence
+from cbm_jax.analyses.corrections.evidence import fit_evidence
 from cbm_jax.errors import CbmError, argument, some, warn
 from cbm_jax.io.checksums import read_checked_json
 from cbm_jax.io.files import reading_saved

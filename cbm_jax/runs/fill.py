@@ -27,14 +27,8 @@ from cbm_jax.precompute.specs import TokenShape, is_of_family
 from cbm_jax.precompute.stages import Precompute
 from cbm_jax.runs.claims import claimed
 from cbm_jax.runs.config import Config, local_path
-from cbm_jax.runs.stored import (
-    EMBEDDINGS,
-    concept_set,
-    parts_and_places,
-    stored_sources,
-    truth_entry,
-    vocabulary_of,
-)
+from cbm_jax.runs.stored import EMBEDDINGS, concept_set, stored_sources, vocabulary_of
+from cbm_jax.runs.truth import parts_and_places, truth_entry
 from cbm_jax.tasks import task_of
 
 _LEAST_BOXED, _LEAST_BOXED_OF_A_CLASS = 150, 2  # photos, for the maps of a located model

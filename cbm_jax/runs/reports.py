@@ -8,7 +8,8 @@ import numpy as np
 from PIL import Image
 
 from cbm_jax.analyses.audit.results import Audit
-from cbm_jax.analyses.corrections import Corrections, plot_corrections
+from cbm_jax.analyses.corrections.curves import Corrections
+from cbm_jax.analyses.corrections.display import plot_corrections
 from cbm_jax.analyses.evaluation import evaluate, held_out_data
 from cbm_jax.data.data import ConceptData
 from cbm_jax.data.origin import Json

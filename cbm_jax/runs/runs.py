@@ -28,7 +28,8 @@ from cbm_jax.runs.fill import claim_out, sources_for
 from cbm_jax.runs.reopening import Run
 from cbm_jax.runs.reports import write_run_report
 from cbm_jax.runs.saving import load, write_model
-from cbm_jax.runs.stored import learns_from_places, stored_sources
+from cbm_jax.runs.stored import stored_sources
+from cbm_jax.runs.truth import learns_from_places
 
 # The config keys that say what judges a run. They may change without training it again.
 _JUDGING_KEYS = ("truth", "truth_majority", "places", "table", "use")

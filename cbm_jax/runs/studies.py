@@ -9,15 +9,9 @@ import numpy as np
 
 from cbm_jax import devices, progress
 from cbm_jax.analyses.baselines import prefixed_warnings
-from cbm_jax.analyses.comparison import (
-    Comparison,
-    as_latex,
-    as_markdown,
-    compare_fitted,
-    compare_seeds,
-    plot_compared_corrections,
-    plot_comparison,
-)
+from cbm_jax.analyses.comparison.plots import plot_compared_corrections, plot_comparison
+from cbm_jax.analyses.comparison.results import Comparison, compare_fitted, compare_seeds
+from cbm_jax.analyses.comparison.tables import as_latex, as_markdown
 from cbm_jax.analyses.sweep import (
     SweepResult,
     plan_sweep,
@@ -44,7 +38,7 @@ from cbm_jax.runs.fill import checked_stages, claim_out, sources_for
 from cbm_jax.runs.kept import RUNS, KeptModels, folder_names
 from cbm_jax.runs.reruns import digests_of
 from cbm_jax.runs.run_folder import is_run
-from cbm_jax.runs.stored import with_truth
+from cbm_jax.runs.truth import with_truth
 from cbm_jax.training.checkpoints import Checkpoints
 
 _TABLES = ("trials.csv", "summary.csv", "best.json")

@@ -20,7 +20,9 @@ from cbm_jax.data.limits import require_memory
 from cbm_jax.errors import CbmError
 from cbm_jax.training import steps
 from cbm_jax.training.checkpoints import Arrays, fingerprint
-from cbm_jax.training.examples import DeviceCopies, Feed, Segment, row_type
+from cbm_jax.training.copies import DeviceCopies
+from cbm_jax.training.examples import row_type
+from cbm_jax.training.feed import Feed, Segment
 from cbm_jax.training.job import EpochReport, Job, Trained
 from cbm_jax.training.steps import PARAMETER_COPIES, Best, State, program_of, split, starting_point
 

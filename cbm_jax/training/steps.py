@@ -21,15 +21,9 @@ from jaxtyping import Array
 
 from cbm_jax import devices
 from cbm_jax.errors import CbmError, some
-from cbm_jax.training.examples import (
-    SEGMENT_BYTES,
-    Segment,
-    bytes_a_device,
-    gather,
-    is_packed,
-    row_type,
-    view_of,
-)
+from cbm_jax.training.copies import bytes_a_device, is_packed, view_of
+from cbm_jax.training.examples import gather, row_type
+from cbm_jax.training.feed import SEGMENT_BYTES, Segment
 from cbm_jax.training.job import Job, Loss, Optimizer, Precision
 
 PARAMETER_COPIES = 7  # the best, the gradient, and they and Adam's moments before and after a call

@@ -15,7 +15,8 @@ from sklearn.metrics import f1_score, recall_score
 
 import cbm_jax
 from cbm_jax import CbmError
-from cbm_jax.analyses.comparison import Comparison, plot_compared_corrections
+from cbm_jax.analyses.comparison.plots import plot_compared_corrections
+from cbm_jax.analyses.comparison.results import Comparison
 from cbm_jax.io.store.importing import import_arrays
 from cbm_jax.runs.config import config_of
 from cbm_jax.runs.kept import folder_names

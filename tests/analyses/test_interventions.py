@@ -22,7 +22,7 @@ from cbm_jax import (
     fit_at_nec,
     load,
 )
-from cbm_jax.analyses.corrections import plot_corrections
+from cbm_jax.analyses.corrections.display import plot_corrections
 from cbm_jax.cli import main
 from cbm_jax.io.store.importing import import_arrays
 from cbm_jax.models.inputs import Embeddings

@@ -7,6 +7,7 @@ import pytest
 from helpers import paint_images
 
 import cbm_jax
+from cbm_jax import progress
 from cbm_jax.io.listing import Images
 from cbm_jax.io.store.store import Store
 from cbm_jax.precompute import forecast
@@ -44,7 +45,10 @@ def settings(tmp_path, monkeypatch):
 def test_each_model_sees_only_the_photos_that_are_used(settings, tmp_path, monkeypatch, capsys):
     opened, open_photo = Counter(), Images.open
     monkeypatch.setattr(Images, "open", lambda s, row: opened.update([row]) or open_photo(s, row))
+    totals, track = {}, progress.track
+    monkeypatch.setattr(progress, "track", lambda *a: totals.update([a[:2]]) or track(*a))
     sources = fill.sources_for(config := config_of(None, settings))
+    assert (totals["Detecting concepts"], totals["Embedding images for text"]) == (9, 36)
     assert f"{settings['detector']} on 9 pictures" in capsys.readouterr().err
     assert [opened[row] for row in range(36, 48)] == [1] * 12  # the test photos
     assert Counter(opened[row] for row in range(36)) == {2: 27, 3: 9}

@@ -15,7 +15,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import cbm_jax
-from cbm_jax.analyses import comparison
+from cbm_jax.analyses.comparison import plots, tables
 from cbm_jax.io.store.importing import import_arrays
 from cbm_jax.methods import METHODS, labo, lf_cbm, lm4cv
 from cbm_jax.metrics import decisions
@@ -236,12 +236,12 @@ def test_names_stay_text_in_every_table(tmp_path):
         "anec_5_std": None,
     }
     latex = r"{[}b]\textless{}script\textgreater{}\$x\$\textbar{}50\%\_\textbackslash{} \& & 50.00"
-    table = comparison.Comparison(summary=[row], runs=[])
-    assert latex in comparison.as_latex(table)
-    markdown = comparison.as_markdown(table)
+    table = cbm_jax.Comparison(summary=[row], runs=[])
+    assert latex in tables.as_latex(table)
+    markdown = tables.as_markdown(table)
     assert r"| \[b\]\<script\>\$x\$\|50%\_\\ \& | 50.00 | not reached |" in markdown
     table.summary[0]["name"] = r"$\nonsense$"
-    comparison.plot_comparison(table, tmp_path / "plot.svg")
+    plots.plot_comparison(table, tmp_path / "plot.svg")
     assert r"$\nonsense$" in (tmp_path / "plot.svg").read_text()
 
 

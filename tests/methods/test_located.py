@@ -10,6 +10,7 @@ from sklearn.metrics import roc_auc_score
 
 import cbm_jax as cbm
 from cbm_jax.analyses.audit.hiding import hiding_test
+from cbm_jax.data.places import Boxes
 
 TRAIN, TEST = slice(320), slice(320, None)
 QUICK = {"nec": 3, "epochs": 25, "learning_rate": 5e-3, "ridge": 1.0}
@@ -150,3 +151,20 @@ def test_bad_input_is_named(model, scenes, planted_data):
         scenes.data(concept_places=224 * scenes.points)
     with pytest.raises(cbm.CbmError, match="has no map of where"):
         cbm.fit(planted_data.train, "random", nec=2).locate(planted_data.test.features)
+
+
+def test_maps_do_not_learn_a_few_rough_boxes_by_heart(scenes, monkeypatch):
+    noise = np.random.default_rng(0).normal(0, 0.2, (480, GRID, GRID, 456)).astype(np.float16)
+    wide = scenes._replace(tokens=np.concatenate([scenes.tokens, noise], axis=-1))
+    rows, concepts = scenes.present[:24].nonzero()
+    boxes = Boxes(rows, concepts, np.ones(len(rows)), scenes.rough_boxes()[rows, concepts])
+    train = wide.data(TRAIN, concept_places=None)
+    monkeypatch.setattr(train.annotations, "boxes", lambda: boxes)
+    train = train.with_(annotations=None, few_detections=train.annotations)
+
+    def found():
+        return share_found(cbm.fit(train, "located-cbm", nec=3, labels="truth"), wide)
+
+    with_decay = found()
+    monkeypatch.setattr("cbm_jax.methods.located._MAP_DECAY", 0)
+    assert with_decay > found() + 0.05

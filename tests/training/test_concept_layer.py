@@ -88,8 +88,8 @@ def test_a_seed_decides_the_result_alone_batched_or_streamed(planted_data, plant
     assert abs(alone[2:] - alone[0]).max(axis=(1, 2)).min() > 0.01
     np.testing.assert_allclose(trained(vmap=True), alone, atol=1e-3)
     np.testing.assert_allclose(trained(vmap=None), alone, atol=1e-3)
-    monkeypatch.setattr("cbm_jax.training.examples.SEGMENT_BYTES", 12_500)
-    monkeypatch.setattr("cbm_jax.training.examples.bytes_a_device", lambda *_: np.inf)
+    monkeypatch.setattr("cbm_jax.training.feed.SEGMENT_BYTES", 12_500)
+    monkeypatch.setattr("cbm_jax.training.copies.bytes_a_device", lambda *_: np.inf)
     np.testing.assert_allclose(trained(vmap=False), alone, atol=1e-4)
 
 

@@ -11,8 +11,8 @@ from scipy.sparse import csr_array
 
 from cbm_jax import CbmError, nn
 from cbm_jax.data.table import Table
-from cbm_jax.training import Concatenated, Examples, Job, Rows, examples, steps, train
-from cbm_jax.training.examples import identity
+from cbm_jax.training import Concatenated, Examples, Job, Rows, feed, steps, train
+from cbm_jax.training.copies import identity
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(100, 7)).astype(np.float32)
@@ -74,8 +74,8 @@ def test_an_optimiser_that_needs_the_loss_gets_it():
 @pytest.mark.parametrize("streamed", [False, True])
 def test_every_kind_of_source_gives_the_same_steps(tmp_path, monkeypatch, streamed):
     if streamed:
-        monkeypatch.setattr("cbm_jax.training.examples.bytes_a_device", lambda *_: np.inf)
-        monkeypatch.setattr(examples, "SEGMENT_BYTES", 2000)  # segments of 3 batches and of 2
+        monkeypatch.setattr("cbm_jax.training.copies.bytes_a_device", lambda *_: np.inf)
+        monkeypatch.setattr(feed, "SEGMENT_BYTES", 2000)  # segments of 3 batches and of 2
     np.save(tmp_path / "X.npy", X[::-1])
     backwards = np.load(tmp_path / "X.npy", mmap_mode="r")
     first = Table.of(backwards).take(np.arange(99, 59, -1))
@@ -99,7 +99,7 @@ def spy_on_segments(monkeypatch):
 
 def test_an_epoch_is_one_call_with_static_loops_on_data_that_stays_put(monkeypatch):
     calls, features = spy_on_segments(monkeypatch), jnp.asarray(X)
-    monkeypatch.setattr(examples, "read", None)
+    monkeypatch.setattr(feed, "read", None)
     train([job((features, Y))], "")
     monkeypatch.undo()
     assert len(calls) == 3
@@ -137,8 +137,8 @@ class EveryOffer:
 
 
 def test_training_resumes_exactly_from_every_point_and_repeats_nothing(monkeypatch):
-    monkeypatch.setattr(examples, "_SEGMENT_FLOPS_ON_CPU", 1e5)  # segments of 2, 2 and 1 batches
-    monkeypatch.setattr(examples, "_SEGMENT_FLOPS_ON_ACCELERATOR", 1e5)
+    monkeypatch.setattr(feed, "_SEGMENT_FLOPS_ON_CPU", 1e5)  # segments of 2, 2 and 1 batches
+    monkeypatch.setattr(feed, "_SEGMENT_FLOPS_ON_ACCELERATOR", 1e5)
     log, reports = EveryOffer(), []
     (whole,) = train([job(checkpoints=log, callback=reports.append)], "")
     assert len(log.offers) == 3 * 3 + 1

@@ -87,7 +87,7 @@ def stand_in(work: Workload, training: Training) -> Job:
 def _concept_layer(work: Workload, rows: int) -> tuple[Any, ...]:
     layer = nn.ConceptLayer(work.features, work.concepts, work.hidden_layers, rngs=None)
     present = csr_array((rows, work.concepts), dtype=bool)
-    batch = labelled.Batch(_zeros(work.itemsize, rows, work.features), present)
+    batch = labelled.LabelledBatch(_zeros(work.itemsize, rows, work.features), present)
     constants = labelled.LossConstants(np.ones(work.concepts, np.float32), _ONE, np.uint32(0))
     return layer, labelled.ConceptLoss(), constants, batch
 

@@ -15,7 +15,7 @@ from cbm_jax.methods.fitting import Experiment
 from cbm_jax.solver.device_rounds import round_size
 from cbm_jax.solver.device_rows import MOST_OF_MEMORY
 from cbm_jax.training import Precision, epochs_for
-from cbm_jax.training.examples import SEGMENT_BYTES
+from cbm_jax.training.feed import SEGMENT_BYTES
 from cbm_jax.training.steps import PARAMETER_COPIES
 
 LAYER, LOCATED, GATES, HEADS = "concept layer", "located layer", "gates", "sparse heads"

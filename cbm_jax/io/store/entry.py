@@ -149,11 +149,13 @@ class PlannedEntry:
         label: str,
         shard: Shard = (0, 1),
         least_chunk: int = 0,
+        is_work: np.ndarray | None = None,
     ) -> Entry | None:
         """Call `compute` on each chunk of `range(size)` that is not yet on disk.
 
         Shard `(i, n)` takes every n-th chunk. Whoever finds all chunks there joins them, and the
         others get `None`. A chunk has about a 200th of the items, or `least_chunk` if that is more.
+        Progress counts the items that `is_work` marks, by default all.
         """
         with self._lock():
             chunks = [] if self.finished() else self._plan_chunks(origin, size, least_chunk)
@@ -162,8 +164,10 @@ class PlannedEntry:
                 f"{label}: nothing for shard {shard[0]}, as there are {len(chunks)} chunks"
             )
         assigned = chunks[shard[0] :: shard[1]]
-        done = sum(len(rows) for path, rows in assigned if path.is_dir())
-        with progress.track(label, sum(len(rows) for _, rows in assigned), done) as advance:
+        counted = np.ones(size, bool) if is_work is None else is_work
+        work = {path: int(counted[rows.start : rows.stop].sum()) for path, rows in assigned}
+        done = sum(count for path, count in work.items() if path.is_dir())
+        with progress.track(label, sum(work.values()), done) as advance:
             for path, rows in assigned:
                 if not (path.is_dir() or self.finished()):
                     self._write_chunk(path, compute(rows, advance))

@@ -1,6 +1,6 @@
 """From a survey to the page's text."""
 
-from cbm_jax.analyses.corrections import Corrections
+from cbm_jax.analyses.corrections.curves import Corrections
 from cbm_jax.data.origin import Json
 from cbm_jax.report.page import overview
 from cbm_jax.report.page.content import page_content

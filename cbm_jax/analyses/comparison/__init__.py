@@ -1,0 +1,1 @@
+"""Several methods on the same data over several seeds, with the tables and the plots of that."""
