@@ -28,11 +28,17 @@ _HEAVY_PRUNING = 1.1
 _SLACK = 0.05  # how far above its target a solution may be
 _ROUGH_TRIES = 3  # near the target, before only certified solutions are trusted
 _NARROWEST = 1e-3  # in log λ: the count jumps over the window here, as with duplicate columns
-_BASELINE = 0.3  # in log λ: over less, the error of a rough count would swamp the slope
+_SURE_STRIDE = 0.08  # in log λ: this near a certified solution, the aim needs no rough check
+_LAG = 0.25  # a rough count is behind the true one by about this share, times its kkt
+# In log λ: over less, the error of a rough count would swamp the slope. The shorter one will do if
+# the log of the count changes as much.
+_BASELINE, _SHORT_BASELINE = 0.3, 0.12
 _SLOPES = (0.3, 3.0)  # bounds on −d log(non-zeros) / d log λ
 
 _SPARE_ROUNDS = 20
 _AUTHORS_RATIO = 2 ** (15 / 149)
+
+_Trail = list[tuple[float, float]]  # each λ that a search has tried, and its count of non-zeros
 
 
 def fit_at_nec(
@@ -227,7 +233,7 @@ def by_search(problem: Problem, counts: list[int], floor: float) -> Iterator[Sol
     The count is close to a power of λ, so a secant in logs aims well. Solutions on the way are
     rough: only one that lands in the window is solved to the tolerance.
     """
-    trail = [(problem.lam_max, problem.null.nonzeros)]
+    trail: _Trail = [(problem.lam_max, problem.null.nonzeros)]
     solution = problem.null
     for wanted in counts:
         if solution.lam > floor or solution.nonzeros >= wanted:
@@ -236,7 +242,7 @@ def by_search(problem: Problem, counts: list[int], floor: float) -> Iterator[Sol
 
 
 def _search(
-    problem: Problem, solution: Solution, wanted: int, floor: float, trail: list[tuple[float, int]]
+    problem: Problem, solution: Solution, wanted: int, floor: float, trail: _Trail
 ) -> Solution:
     most = math.floor(wanted * (1 + _SLACK))
     aim = (wanted + most) / 2
@@ -249,33 +255,40 @@ def _search(
     near_misses = 0
     while True:
         lam = _aim(trail, aim)
-        if near_misses > _ROUGH_TRIES and dense:  # well inside, so that the bracket must shrink
-            inset = (sparse / dense.lam) ** 0.2
+        if near_misses > _ROUGH_TRIES and dense and sparse < problem.lam_max:
+            inset = (sparse / dense.lam) ** 0.2  # well inside, so that the bracket must shrink
             lam = min(max(lam, dense.lam * inset), sparse / inset)
         lam = min(lam, sparse * math.exp(-_NARROWEST / 2))
         lam = max(lam, LONGEST_STRIDE * solution.lam, dense.lam if dense else floor)
         near_misses += lam > LONGEST_STRIDE * solution.lam
-        solution = problem.solve(solution, lam, rough=True)
-        if wanted <= solution.nonzeros <= most or lam <= floor or near_misses > _ROUGH_TRIES:
+        stride, count = math.log(solution.lam / lam), aim
+        if abs(stride) > _SURE_STRIDE or solution.kkt > problem.options.tol:
+            solution = problem.solve(solution, lam, rough=True)
+            count = solution.nonzeros * (1 + math.copysign(_LAG, stride) * min(1, solution.kkt))
+        if wanted <= count <= most or lam <= floor or near_misses > _ROUGH_TRIES:
             solution = problem.solve(solution, lam)
-            if solution.nonzeros < wanted:
+            if (count := solution.nonzeros) < wanted:
                 sparse = lam
             else:
                 dense = solution
-        trail.append((lam, solution.nonzeros))
+        trail.append((lam, count))
         if dense and (dense.nonzeros <= most or math.log(sparse / dense.lam) < _NARROWEST):
             return dense
         if sparse <= floor:
             return solution
 
 
-def _aim(trail: list[tuple[float, int]], aim: float) -> float:
+def _aim(trail: _Trail, aim: float) -> float:
     """The λ at which the line through the last point and a distinct earlier one reaches `aim`."""
     lam, nonzeros = trail[-1]
     if not nonzeros:  # no line runs through it in logs: halve the gap to the nearest that has some
         return math.sqrt(lam * max((a for a, n in trail if n and a < lam), default=0.0))
-    earlier = ((math.log(a / lam), n) for a, n in reversed(trail) if n)
-    slopes = (math.log(nonzeros / n) / gap for gap, n in earlier if abs(gap) > _BASELINE)
+    earlier = ((math.log(nonzeros / n), math.log(a / lam)) for a, n in reversed(trail) if n)
+    slopes = (
+        rise / run
+        for rise, run in earlier
+        if abs(run) > _BASELINE or min(abs(rise), abs(run)) > _SHORT_BASELINE
+    )
     return lam * (nonzeros / aim) ** (1 / float(np.clip(next(slopes, 1.0), *_SLOPES)))
 
 
