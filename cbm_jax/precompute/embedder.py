@@ -49,10 +49,11 @@ class Embedder:
             if entry.recipe == plan.recipe | {"grid": entry.recipe["grid"], "mode": "tokens"}:
                 arrays = {name: entry.array(name) for name in ("features", "readable")}
                 return plan.write(entry.origin, arrays)
-        compute = None if limit else self.stages.from_stored_features(self.spec)
-        pictures = 0 if compute else covered_rows(self.stages.store, plan.recipe).sum()
+        stored = None if limit else self.stages.unprojected(self.spec)
+        pictures = 0 if stored else covered_rows(self.stages.store, plan.recipe).sum()
         if self.stages.is_only_forecast(self.spec.name, pictures):
             return None
+        compute = self.stages.projecting(self.spec, stored) if stored else None
         model = encoder_rows(self._encoder)
         return self.stages.fill(plan, model, "Embedding images for text", compute)
 

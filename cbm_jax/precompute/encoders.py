@@ -103,7 +103,7 @@ class Encoder(ABC):
     @torch.inference_mode()
     def regions(self, prepared: Sequence[torch.Tensor], grid: int) -> tuple[np.ndarray, np.ndarray]:
         """From one pass: each image's embedding, and one of the tokens in each cell of a grid."""
-        with fastest_precision(self.model):
+        with fastest_precision(self.model):  # in one thread, as `_tokens` may set a model's flag
             read = self._tokens(torch.stack(list(prepared)).to(self.device))
         whole, cells = self._by_region(*read, grid)
         return _host(whole), _host(cells)

@@ -28,10 +28,12 @@ def infer(
         return [output.cpu().numpy() for output in network(pixels)]
 
     pixels, cores = torch.stack(list(prepared)).to(device), torch.get_num_threads()
-    groups = pixels.split(_PICTURES_A_GROUP)
-    if device.type != "cpu" or len(groups) == 1:
+    if device.type != "cpu" or len(pixels) < _PICTURES_A_GROUP:
         return outputs(pixels)
-    workers = min(cores, len(groups))
+    # Every worker gets as many cores, and as many groups of at least half the usual size.
+    most = 2 * len(pixels) // _PICTURES_A_GROUP
+    workers = max(count for count in range(1, most + 1) if cores % count == 0)
+    groups = pixels.tensor_split(workers * max(1, len(pixels) // _PICTURES_A_GROUP // workers))
     try:
         with ThreadPoolExecutor(workers, "infer", _use_cores, (cores // workers,)) as pool:
             return [np.concatenate(parts) for parts in zip(*pool.map(outputs, groups), strict=True)]

@@ -2,7 +2,6 @@
 
 import shutil
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -69,12 +68,13 @@ class Precompute:
         plan, pooled = self.plan("features", spec), self._pooled.pop(spec, None)
         if entry := plan.finished():
             return entry
-        quicker = self.from_stored_features(spec) if spec.projected else None
-        pictures = len(self.store) if quicker is None and pooled is None else 0
+        stored = self.unprojected(spec) if spec.projected else None
+        pictures = len(self.store) if stored is None and pooled is None else 0
         if self.is_only_forecast(spec.name, pictures):
             return None
         backbone = pretrained.load_backbone(spec, self.device)
         model = self.batched(pretrained.fastest_backbone_rows(backbone, pictures))
+        quicker = self.projecting(spec, stored) if stored else None
         by_model = quicker or row_by_row(model, self.images, self.store, plan)
 
         def compute(rows: range, advance: Advance) -> Parts:
@@ -262,25 +262,21 @@ class Precompute:
         rows = covered_rows(self.store, plan.recipe)
         return plan.fill(model.origin, len(rows), compute, label, self.shard, is_work=rows)
 
-    def from_stored_features(self, spec: BackboneSpec) -> Compute | None:
-        """Computes CLIP's embeddings by one matrix product, if the store has its features."""
-        plain = replace(spec, projected=False)
+    def unprojected(self, spec: BackboneSpec) -> Entry | None:
+        """The store's features from which one matrix product gives CLIP's embeddings, if any."""
         if self.dtype != "float32" or spec.parse()[0] != "open_clip":
             return None
-        if (features := self.plan("features", plain).finished()) is None:
-            return None
-        stored, readable = features.array("features"), features.array("readable")
+        return self.plan("features", replace(spec, projected=False)).finished()
 
-        @cache
-        def backbone() -> Any:
-            loaded = pretrained.load_backbone(plain, "cpu")
-            require_same_model(features.origin, loaded.origin, f"made {features.path}")
-            return loaded
+    def projecting(self, spec: BackboneSpec, features: Entry) -> Compute:
+        backbone = pretrained.load_backbone(replace(spec, projected=False), "cpu")
+        require_same_model(features.origin, backbone.origin, f"made {features.path}")
+        stored, readable = features.array("features"), features.array("readable")
 
         def compute(rows: range, advance: Advance) -> Parts:
             advance(len(rows))
             at = slice(rows.start, rows.stop)
-            projected = backbone().project(stored[at]) * readable[at, None]
+            projected = backbone.project(stored[at]) * readable[at, None]
             return {"features": projected, "readable": readable[at]}
 
         return compute

@@ -39,7 +39,7 @@ class Passes(Protocol):
     def reweighted(self, data: TrainingSet) -> Self:
         """For the same rows with other weights, without another copy of them."""
 
-    def rounded(self, chosen: WorkingSet, params: np.ndarray) -> Self | None:
+    def over_rounded_rows(self, chosen: WorkingSet, params: np.ndarray) -> Self | None:
         """Faster passes, over fewer digits of the rows, if any suit these weights."""
 
     def capacity(self, width: int) -> int:
@@ -129,24 +129,10 @@ class HostRounds:
         carried: Carried | None,
     ) -> RoundResult:
         sample = None if self.safeguards.all_rows else self._sample
-        passes, penalty = sample or self._passes, purpose.penalty
-        ranking = Ranking.of(start, penalty)
-        widths = _widths(ranking)
-        capacity = passes.capacity(int(widths.max()))
-        chosen = WorkingSet.choose(ranking, widths, capacity)
-        here = Proposal.at(start, chosen)
-        rounds = carried.rounds + 1 if carried else 1
-        if rounds <= _MOST_ROUNDED_ROUNDS and not self.safeguards.all_rows:
-            passes = passes.rounded(chosen, here.params) or passes
-        stand_in = passes is not self._passes
-        count = sample_size(capacity, self.safeguards.effort)
-        sampled, seen = passes.moments(chosen, here.params, count)
-        if start.only_for and purpose.certify:  # its gradient may be an estimate
-            here = self._passes.on_slots(chosen, here.params)
-        elif start.is_estimate and seen and not sample:  # that is the better estimate
-            here = seen
-        seen = (seen or passes.on_slots(chosen, here.params)) if stand_in else here
-        oracle = _Oracle(passes, chosen, seen, here)
+        penalty, rounds = purpose.penalty, carried.rounds + 1 if carried else 1
+        may_round = rounds <= _MOST_ROUNDED_ROUNDS
+        oracle, sampled = self._begin(start, purpose, sample, may_round)
+        passes, chosen, here = oracle.passes, oracle.chosen, oracle.true
         subproblem = Subproblem.of(chosen, sampled, penalty, self._moments)
 
         state, end = _resume(oracle, carried), None
@@ -157,7 +143,9 @@ class HostRounds:
             closing = purpose if is_near else purpose._replace(certify=False)
             if steps == most or (steps and violation <= goal):
                 break
-            if not sample and (steps == most - 1 or is_near):
+            # The closing pass can judge the last step too, if it sees the rows as the steps do.
+            is_alike = not sample and (may_round or closing.certify)
+            if is_alike and (steps == most - 1 or is_near):
                 end = self.evaluate(chosen.scatter(params), closing)
                 here = Proposal(params, end.loss, chosen.gather(end.gradient))
                 here = oracle.corrected(here) if end.is_estimate else here
@@ -166,7 +154,7 @@ class HostRounds:
         if end is None or not state.accepted:
             end = self.evaluate(chosen.scatter(state.best.params), closing)
 
-        if stand_in and _has_risen(start, end, penalty):
+        if sample and _has_risen(start, end, penalty):
             self.safeguards = self.safeguards._replace(all_rows=True)
             return self.run(start, known, purpose, goal, most, None)
         if rounds >= _MOST_SAMPLED_ROUNDS:
@@ -176,6 +164,28 @@ class HostRounds:
         )
         summary = Summary.of(end, penalty, self._moments)
         return RoundResult(end, summary, steps, state.damping, momentum)
+
+    def _begin(
+        self, start: Point, purpose: Purpose, sample: Passes | None, may_round: bool
+    ) -> tuple[_Oracle, SampledMoments]:
+        """The loss on a new working set, and the moments for its curvature."""
+        passes, ranking = sample or self._passes, Ranking.of(start, purpose.penalty)
+        widths = _widths(ranking)
+        capacity = passes.capacity(int(widths.max()))
+        chosen = WorkingSet.choose(ranking, widths, capacity)
+        true = Proposal.at(start, chosen)
+        if may_round:
+            passes = passes.over_rounded_rows(chosen, true.params) or passes
+        count = sample_size(capacity, self.safeguards.effort)
+        sampled, seen = passes.moments(chosen, true.params, count)
+
+        if start.only_for and purpose.certify:  # the newcomers' gradient is an estimate
+            true = self._passes.on_slots(chosen, true.params)
+        elif start.only_for and seen and not sample:  # a rough round can do with a better one
+            true = seen
+        if passes is self._passes:
+            return _Oracle(passes, chosen, true, true), sampled
+        return _Oracle(passes, chosen, seen or passes.on_slots(chosen, true.params), true), sampled
 
 
 def _widths(ranking: Ranking) -> np.ndarray:

@@ -38,8 +38,6 @@ _SLOPES = (0.3, 3.0)  # bounds on −d log(non-zeros) / d log λ
 _SPARE_ROUNDS = 20
 _AUTHORS_RATIO = 2 ** (15 / 149)
 
-_Trail = list[tuple[float, float]]  # each λ that a search has tried, and its count of non-zeros
-
 
 def fit_at_nec(
     X: Any,
@@ -233,7 +231,7 @@ def by_search(problem: Problem, counts: list[int], floor: float) -> Iterator[Sol
     The count is close to a power of λ, so a secant in logs aims well. Solutions on the way are
     rough: only one that lands in the window is solved to the tolerance.
     """
-    trail: _Trail = [(problem.lam_max, problem.null.nonzeros)]
+    trail = [(problem.lam_max, problem.null.nonzeros)]
     solution = problem.null
     for wanted in counts:
         if solution.lam > floor or solution.nonzeros >= wanted:
@@ -242,7 +240,7 @@ def by_search(problem: Problem, counts: list[int], floor: float) -> Iterator[Sol
 
 
 def _search(
-    problem: Problem, solution: Solution, wanted: int, floor: float, trail: _Trail
+    problem: Problem, solution: Solution, wanted: int, floor: float, trail: list[tuple[float, int]]
 ) -> Solution:
     most = math.floor(wanted * (1 + _SLACK))
     aim = (wanted + most) / 2
@@ -261,11 +259,13 @@ def _search(
         lam = min(lam, sparse * math.exp(-_NARROWEST / 2))
         lam = max(lam, LONGEST_STRIDE * solution.lam, dense.lam if dense else floor)
         near_misses += lam > LONGEST_STRIDE * solution.lam
-        stride, count = math.log(solution.lam / lam), aim
-        if abs(stride) > _SURE_STRIDE or solution.kkt > problem.options.tol:
+        stride = math.log(solution.lam / lam)
+        is_sure = abs(stride) <= _SURE_STRIDE and solution.kkt <= problem.options.tol
+        if not is_sure:
             solution = problem.solve(solution, lam, rough=True)
-            count = solution.nonzeros * (1 + math.copysign(_LAG, stride) * min(1, solution.kkt))
-        if wanted <= count <= most or lam <= floor or near_misses > _ROUGH_TRIES:
+        lag = math.copysign(_LAG, stride) * min(1, solution.kkt)
+        count = round(solution.nonzeros * (1 + lag))
+        if is_sure or wanted <= count <= most or lam <= floor or near_misses > _ROUGH_TRIES:
             solution = problem.solve(solution, lam)
             if (count := solution.nonzeros) < wanted:
                 sparse = lam
@@ -278,7 +278,7 @@ def _search(
             return solution
 
 
-def _aim(trail: _Trail, aim: float) -> float:
+def _aim(trail: list[tuple[float, int]], aim: float) -> float:
     """The λ at which the line through the last point and a distinct earlier one reaches `aim`."""
     lam, nonzeros = trail[-1]
     if not nonzeros:  # no line runs through it in logs: halve the gap to the nearest that has some

@@ -40,7 +40,7 @@ class Point(NamedTuple):
     params: Params
     loss: AnyArray
     gradient: Params
-    only_for: Purpose | None = None  # if the gradient of some zero weights is an estimate
+    only_for: Purpose | None = None  # if it is exact no further than this purpose needs
 
     @property
     def is_estimate(self) -> bool:
@@ -120,7 +120,7 @@ class Safeguards(NamedTuple):
     """Which shortcuts have proved unsafe on a problem. It only ever grows along a path."""
 
     effort: int = 1  # multiplies the rows that the curvature is estimated from
-    all_rows: bool = False  # whether steps must see them all, and with all their digits
+    all_rows: bool = False  # whether steps may no longer see just a sample of them
 
 
 class Schedule(NamedTuple):

@@ -4,7 +4,7 @@ That gradient is the residual (classes × rows) times X. With many classes, near
 residual is in a few of them, and a product that leaves out the rest is many times as fast.
 
 - To choose a working set, small entries are kept at random and scaled up, which is unbiased.
-  That pass reads X rounded to bfloat16.
+  That pass may read X rounded to bfloat16.
 - For a certificate they are cut. By Cauchy–Schwarz, what was cut adds to a weight's gradient at
   most its norm times that of the concept's column. A zero weight that this bound leaves in doubt
   gets its exact gradient, so the certificate is that of the dense product.

@@ -192,7 +192,7 @@ class XlaPasses:
         other._rows = self._rows.reweighted(data)
         return other
 
-    def rounded(self, chosen: WorkingSet, params: np.ndarray) -> None:
+    def over_rounded_rows(self, chosen: WorkingSet, params: np.ndarray) -> None:
         return None
 
     def capacity(self, width: int) -> int:

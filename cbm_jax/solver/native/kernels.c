@@ -2,8 +2,8 @@
  *
  * This file is compiled once for each instruction set (see build.py), and passes.py calls it
  * through ctypes, from one thread for each core. A pass does the blocks, groups or classes `first`,
- * `first + stride`, ..., so that threads share nothing that they write. All arrays but the user's
- * rows are aligned for vectors.
+ * `first + stride`, ..., so that threads share nothing that they write. What is read as `vec` or
+ * `words` must be aligned to their size.
  */
 
 #include "curvature.h"

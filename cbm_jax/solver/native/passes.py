@@ -66,7 +66,7 @@ class NativePasses:
         self._last_order: SlotOrder | None = None
         self._rounded = False
 
-    def rounded(self, chosen: WorkingSet, params: np.ndarray) -> Self | None:
+    def over_rounded_rows(self, chosen: WorkingSet, params: np.ndarray) -> Self | None:
         table, terms = self._data.table, params[:, :-1] * chosen.by_slot(self._data.std)
         pays = not self._streamed and len(table) * table.width >= _LEAST_ROUNDED_ELEMENTS
         if not pays or np.linalg.norm(terms, axis=1).max() > _MOST_ROUNDED_TERMS:
@@ -122,7 +122,7 @@ class NativePasses:
             shared, kernel = (chunk, model, threshold, at_random), self._kernels.functions
             return self._in_threads(kernel.thinned_gradient, shared, (*rooms, squares, sparse))
 
-        passes = (at_random and self.rounded(chosen, params)) or self
+        passes = (at_random and self.over_rounded_rows(chosen, params)) or self
         _, loss, on_slots = passes._slot_pass(chosen, params, of_chunk)
         return ThinnedPass(loss, on_slots, product(), np.sqrt(squares.sum(axis=(0, 2))))
 
@@ -243,7 +243,7 @@ class NativePasses:
         table, size = self._data.table, self._kernels.block_rows
         starts = range(0, len(table), self._chunk_rows)
         shares = [range(start, min(start + starts.step, len(table))) for start in starts]
-        if not self._streamed:
+        if not self._streamed:  # the lists are filled in place, as copies share them
             self._packed[:] = self._packed or map(self._pack, shares)
             self._kept[:] = self._kept or map(self._chunk, shares, self._packed)
             yield from self._kept

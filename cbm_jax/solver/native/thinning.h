@@ -91,6 +91,7 @@ static void thin(const Data *data, int64_t block, const vec *residual, float thr
                  int at_random, const Sparse *sparse, vec *left_out) {
     typedef uint8_t bytes __attribute__((vector_size(LANES)));
     const int32_t first_row = block * ROWS % sparse->rows;
+    /* An entry stays above the threshold or, at random, above a uniform draw from 0 to it. */
     const float least = at_random ? 0 : threshold, spread = (threshold - least) * 0x1p-24f;
     words of_row[VECTORS];
     for (int n = 0; n < ROWS; n++) of_row[n / LANES][n % LANES] = block * ROWS + n + 1;
@@ -115,6 +116,7 @@ static void thin(const Data *data, int64_t block, const vec *residual, float thr
             uint64_t bits = 0;
             memcpy(&bits, (const uint8_t *)&narrow + lane, smaller(LANES, 8));
             for (; bits; bits &= bits - 1) {
+                /* A bit's byte is the lane, and its place in that byte is the vector. */
                 const int bit = __builtin_ctzll(bits), n = bit % 8 * LANES + lane + bit / 8;
                 const float value = ((const float *)residual)[n];
                 const float size = fabsf(value) > threshold ? fabsf(value) : threshold;
