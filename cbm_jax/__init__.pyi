@@ -32,12 +32,12 @@ from .models.gated.model import GatedExplanation as GatedExplanation
 from .models.gated.model import GatedModel as GatedModel
 from .models.interventions import Interventions as Interventions
 from .models.located import LocatedModel as LocatedModel
-from .models.model import Classifier as Classifier
-from .models.model import Decision as Decision
-from .models.model import Linear as Linear
-from .models.model import Locations as Locations
 from .models.model import Model as Model
-from .models.model import Terms as Terms
+from .models.records import Classifier as Classifier
+from .models.records import Decision as Decision
+from .models.records import Linear as Linear
+from .models.records import Locations as Locations
+from .models.records import Terms as Terms
 from .models.sparse.evaluation import HeadsEvaluation as HeadsEvaluation
 from .models.sparse.evaluation import MultilabelEvaluation as MultilabelEvaluation
 from .models.sparse.model import ConceptModel as ConceptModel

@@ -27,8 +27,8 @@ from cbm_jax.io.store.store import Store
 from cbm_jax.methods.fitting import Experiment
 from cbm_jax.models.gated.inference import Inference
 from cbm_jax.models.gated.model import GatedModel
-from cbm_jax.models.model import Linear
 from cbm_jax.models.names import Names
+from cbm_jax.models.records import Linear
 from cbm_jax.models.sparse.model import ConceptModel, Parts
 from cbm_jax.models.sparse.scores import InterventionValues
 from cbm_jax.nn.concept_layer import ConceptLayer

@@ -15,8 +15,8 @@ from cbm_jax.data.origin import Json
 from cbm_jax.data.table import Table
 from cbm_jax.methods.base import HeadSettings, Trial
 from cbm_jax.methods.heads import allowed_weights, reachable_heads
-from cbm_jax.models.model import Linear
 from cbm_jax.models.names import Names
+from cbm_jax.models.records import Linear
 from cbm_jax.models.sparse.model import ConceptModel, Parts, layer_outputs
 from cbm_jax.models.sparse.scores import InterventionValues, Scoring
 from cbm_jax.nn.own_layer import OwnLayer

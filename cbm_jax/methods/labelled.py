@@ -30,7 +30,7 @@ from cbm_jax.methods.base import LoopSettings, Trial
 from cbm_jax.methods.bottleneck import Bottleneck
 from cbm_jax.methods.label_sources import SoftLabels
 from cbm_jax.metrics.concepts import ranking_columns
-from cbm_jax.models.model import Linear
+from cbm_jax.models.records import Linear
 from cbm_jax.nn import Affine, concept_cross_entropy
 from cbm_jax.nn.concept_layer import initial_layer
 from cbm_jax.nn.groups import with_groups

@@ -23,7 +23,7 @@ from cbm_jax.methods.image_text import (
     class_concepts,
     labelled_embeddings,
 )
-from cbm_jax.models.model import Linear
+from cbm_jax.models.records import Linear
 from cbm_jax.nn.concept_layer import ConceptLayer
 from cbm_jax.tasks import Task
 from cbm_jax.training import Job, Trained, epochs_for, train

@@ -11,7 +11,7 @@ from cbm_jax.data.table import Table
 from cbm_jax.errors import ConvergenceWarning, warn
 from cbm_jax.methods.base import Method, Trial
 from cbm_jax.methods.bottleneck import Bottleneck
-from cbm_jax.models.model import Linear
+from cbm_jax.models.records import Linear
 from cbm_jax.nn import ConceptLayer
 from cbm_jax.solver.head import Head
 from cbm_jax.solver.path import ridge_path

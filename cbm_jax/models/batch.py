@@ -11,7 +11,8 @@ import numpy as np
 from cbm_jax.models.interventions import Interventions
 
 if TYPE_CHECKING:
-    from cbm_jax.models.model import Decision, Model, Terms
+    from cbm_jax.models.model import Model
+    from cbm_jax.models.records import Decision, Terms
 
 
 @dataclass(frozen=True, eq=False)

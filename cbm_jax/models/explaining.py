@@ -17,7 +17,8 @@ from cbm_jax.reasons import Reason, ranked_reasons
 from cbm_jax.tasks.explanation import Correction, Explanation
 
 if TYPE_CHECKING:
-    from cbm_jax.models.model import Classifier, Model
+    from cbm_jax.models.model import Model
+    from cbm_jax.models.records import Classifier
 
 RUNNER_UP = "runner-up"
 

@@ -12,7 +12,7 @@ import numpy as np
 from cbm_jax.data.limits import require_memory
 from cbm_jax.models.batch import Batch
 from cbm_jax.models.interventions import Interventions
-from cbm_jax.models.model import UNPLACED, Locations
+from cbm_jax.models.records import UNPLACED, Locations
 from cbm_jax.models.sparse.model import ConceptModel
 from cbm_jax.nn.located import LocatedConceptLayer, peaks
 from cbm_jax.reasons import Place, Reason

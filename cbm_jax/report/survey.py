@@ -15,7 +15,8 @@ from cbm_jax.data.places import patch_corners
 from cbm_jax.errors import CbmError
 from cbm_jax.methods import METHODS
 from cbm_jax.models.evaluation import ConceptColumns
-from cbm_jax.models.model import Classifier, Model
+from cbm_jax.models.model import Model
+from cbm_jax.models.records import Classifier
 from cbm_jax.report.results import Results
 
 EXAMPLES = 5

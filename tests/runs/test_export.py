@@ -16,8 +16,8 @@ from safetensors.numpy import load_file
 from cbm_jax import ConceptData, ConceptModel, GatedModel, Head, fit, load
 from cbm_jax.io.store.importing import import_arrays
 from cbm_jax.models.gated.inference import Inference
-from cbm_jax.models.model import Linear
 from cbm_jax.models.names import Names
+from cbm_jax.models.records import Linear
 from cbm_jax.models.sparse.model import Parts
 from cbm_jax.models.sparse.scores import InterventionValues, Scoring
 from cbm_jax.nn.concept_layer import ConceptLayer

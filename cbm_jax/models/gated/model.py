@@ -20,9 +20,10 @@ from cbm_jax.models.gated.evaluation import GatedEvaluation, evaluate_levels
 from cbm_jax.models.gated.inference import Inference, LevelOutput, Mode, draw, pooled, summarise
 from cbm_jax.models.inputs import Embeddings, Inputs, Shapes
 from cbm_jax.models.interventions import Interventions
-from cbm_jax.models.model import Classifier, Decision, Linear, Model, Refit, Scan, Terms, Wording
+from cbm_jax.models.model import Model, Refit
 from cbm_jax.models.names import Names
 from cbm_jax.models.provenance import Provenance
+from cbm_jax.models.records import Classifier, Decision, Linear, Scan, Terms, Wording
 from cbm_jax.nn.discovery import CERTAIN, HIGH, LOW, DiscoveryNetwork
 from cbm_jax.tasks.explanation import Explanation, first_few
 

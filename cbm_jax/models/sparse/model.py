@@ -18,9 +18,10 @@ from cbm_jax.models.batch import Batch
 from cbm_jax.models.flips import Flip, Switches
 from cbm_jax.models.inputs import Inputs, Shapes
 from cbm_jax.models.interventions import Interventions
-from cbm_jax.models.model import Classifier, Decision, Linear, Model, Nec, Refit, Wording
+from cbm_jax.models.model import Model, Nec, Refit
 from cbm_jax.models.names import Names
 from cbm_jax.models.provenance import Provenance
+from cbm_jax.models.records import Classifier, Decision, Linear, Wording
 from cbm_jax.models.sparse.evaluation import HeadsEvaluation
 from cbm_jax.models.sparse.scores import (
     ConceptClassifier,

@@ -7,7 +7,7 @@ import numpy as np
 
 from cbm_jax.data.origin import Json
 from cbm_jax.data.places import Boxes
-from cbm_jax.models.model import UNPLACED
+from cbm_jax.models.records import UNPLACED
 from cbm_jax.report.page.album import Album
 from cbm_jax.report.page.outcomes import as_lists
 from cbm_jax.report.survey import EXAMPLES, Survey

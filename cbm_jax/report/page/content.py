@@ -9,7 +9,8 @@ from cbm_jax.data.concept_labels import MISSING
 from cbm_jax.data.data import ConceptData
 from cbm_jax.data.origin import Json
 from cbm_jax.methods.labelled import RARE
-from cbm_jax.models.model import UNPLACED, Model
+from cbm_jax.models.model import Model
+from cbm_jax.models.records import UNPLACED
 from cbm_jax.report.page import outcomes, replay
 from cbm_jax.report.page.album import Album
 from cbm_jax.report.page.concepts import concept_content

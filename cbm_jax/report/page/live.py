@@ -7,7 +7,8 @@ import numpy as np
 
 from cbm_jax.data.origin import Json
 from cbm_jax.methods.labelled import RARE
-from cbm_jax.models.model import UNPLACED, Model
+from cbm_jax.models.model import Model
+from cbm_jax.models.records import UNPLACED
 from cbm_jax.report.page import replay
 from cbm_jax.report.page.content import model_content
 from cbm_jax.tasks.explanation import UNFAMILIAR
