@@ -103,7 +103,7 @@ class HostRounds:
         self._moments, self._passes = data.moments, passes
         self.derivatives_in_float64 = data.derivatives_in_float64
         sample = data.sample()
-        self._sample = sample and type(passes)(sample)
+        self._sample = type(passes)(sample) if sample else None
 
     def reweighted(self, data: TrainingSet) -> Self:
         return type(self)(data, self._passes.reweighted(data))
