@@ -78,7 +78,9 @@ def test_the_figures_are_scikit_learns(model, data):
         assert result.macro_f1_by_nec[nec] == pytest.approx(np.mean(f1))
     assert [row.auroc for row in result.labels] == pytest.approx(auroc)
     assert result.auroc > result.baselines.random.auroc + 0.05
-    assert abs(result.auroc - result.baselines.probe.auroc) < 0.03
+    # Many a λ gives these six weights, so they are compared without its shrinkage.
+    unshrunk = cbm.evaluate(cbm.fit(data, "supervised", head={"refit": True}, **QUICK), data)
+    assert unshrunk.auroc == pytest.approx(result.baselines.probe.auroc, abs=0.01)
     assert json.loads(json.dumps(result.to_json(), allow_nan=False))["labels"][0]["label"] == "rust"
 
 
