@@ -152,7 +152,8 @@ def test_saving_and_banning_keep_thresholds(model, data, tmp_path):
     ],
 )
 def test_the_methods_with_sparse_heads_learn_the_labels(data, method, settings):
-    result = cbm.evaluate(cbm.fit(data, method, **QUICK | settings), data.test)
+    model = cbm.fit(data, method, head={"refit": True}, **QUICK | settings)
+    result = cbm.evaluate(model, data.test)
     by_planted_rule = known(data.test, data.test.concept_labels @ OWN.T)
     ceiling = np.mean([roc_auc_score(y, score) for y, score in by_planted_rule])
     assert min(result.auroc, result.auroc_dense or 1) > ceiling - 0.05
