@@ -179,11 +179,13 @@ class HostRounds:
         count = sample_size(capacity, self.safeguards.effort)
         sampled, seen = passes.moments(chosen, true.params, count)
 
-        if start.only_for and purpose.certify:  # the newcomers' gradient is an estimate
-            true = self._passes.on_slots(chosen, true.params)
-        elif start.only_for and seen and not sample:  # a rough round can do with a better one
-            true = seen
-        if passes is self._passes:
+        is_exact = passes is self._passes
+        if start.only_for:  # the newcomers' gradient is an estimate
+            if seen and not sample and (is_exact or not purpose.certify):
+                true = seen
+            elif purpose.certify:
+                true = self._passes.on_slots(chosen, true.params)
+        if is_exact:
             return _Oracle(passes, chosen, true, true), sampled
         return _Oracle(passes, chosen, seen or passes.on_slots(chosen, true.params), true), sampled
 
