@@ -10,11 +10,16 @@ def rarest_label(present: np.ndarray) -> np.ndarray:
     return np.where(present.any(axis=1), by_rarity[present[:, by_rarity].argmax(1)], by_rarity[-1])
 
 
+def place_among_equals(keys: np.ndarray) -> np.ndarray:
+    """For sorted keys, how many equal ones come before each."""
+    return np.arange(len(keys)) - np.searchsorted(keys, keys)
+
+
 def sorted_place(strata: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """Each row's position in its stratum, when that is sorted by `keys`."""
     order = np.lexsort((keys, strata))
     place = np.empty(len(strata), np.int64)
-    place[order] = np.arange(len(strata)) - np.searchsorted(strata[order], strata[order])
+    place[order] = place_among_equals(strata[order])
     return place
 
 

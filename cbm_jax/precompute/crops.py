@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image
 
 from cbm_jax.data.places import Boxes
+from cbm_jax.strata import place_among_equals
 
 _MOST_ELONGATED = 20
 
@@ -25,9 +26,9 @@ def choose_crops(boxes: Boxes, per_image: int, seeds: Sequence[int] | None = Non
         rng = np.random.default_rng(row if seeds is None else seeds[row])
         draws[start : start + count] = rng.random((count, 2))
     boxes = boxes.take(np.lexsort((draws[:, 0], boxes.concept, boxes.row)))
-    turn = _place_in_run(boxes.row.astype(np.int64) << 32 | boxes.concept)
+    turn = place_among_equals(boxes.row.astype(np.int64) << 32 | boxes.concept)
     boxes = boxes.take(np.lexsort((draws[:, 1], turn, boxes.row)))
-    return boxes.take(_place_in_run(boxes.row) < per_image)
+    return boxes.take(place_among_equals(boxes.row) < per_image)
 
 
 def cut(image: Image.Image, corners: np.ndarray) -> Image.Image:
@@ -36,8 +37,3 @@ def cut(image: Image.Image, corners: np.ndarray) -> Image.Image:
     crop = image.crop((math.floor(x0), math.floor(y0), math.ceil(x1), math.ceil(y1)))
     least = math.ceil(max(crop.size) / _MOST_ELONGATED)
     return crop.resize((max(crop.width, least), max(crop.height, least)))
-
-
-def _place_in_run(keys: np.ndarray) -> np.ndarray:
-    """For sorted keys, how many equal ones come before each."""
-    return np.arange(len(keys)) - np.searchsorted(keys, keys)

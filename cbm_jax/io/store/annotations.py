@@ -11,6 +11,7 @@ from cbm_jax.data.groups import ConceptGroup
 from cbm_jax.data.places import Boxes, Places, iou
 from cbm_jax.errors import CbmError
 from cbm_jax.io.store.entry import Entry
+from cbm_jax.strata import place_among_equals
 
 _SAME_OBJECT_IOU = 0.5
 _CROPS_AT_ONCE = 4096
@@ -93,7 +94,7 @@ def read_crops(entry: Entry, detections: Entry, threshold: float) -> Crops:
     for start in range(0, len(usable), _CROPS_AT_ONCE):
         counts = (last - first)[start : start + _CROPS_AT_ONCE]
         crop = np.repeat(start + np.arange(len(counts)), counts)  # with each box of its image
-        box = first[crop] + np.arange(len(crop)) - np.searchsorted(crop, crop)
+        box = first[crop] + place_among_equals(crop)
         same = iou(crops.corners[crop], boxes.corners[box]) > _SAME_OBJECT_IOU
         cells.append((crop[same], boxes.concept[box[same]]))
     rows, concepts = (np.concatenate(column) for column in zip(*cells, strict=True))

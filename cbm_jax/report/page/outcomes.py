@@ -8,6 +8,7 @@ import numpy as np
 from cbm_jax.data.concept_labels import MISSING
 from cbm_jax.data.origin import Json
 from cbm_jax.report.survey import Survey
+from cbm_jax.strata import sorted_place
 
 _CONFUSIONS = 5
 
@@ -24,9 +25,7 @@ def spread(survey: Survey, count: int) -> np.ndarray:
     is_wrong = ((predicted != y) & (y != MISSING)).reshape(len(y), -1).any(axis=1)
     shuffled = np.random.default_rng(0).permutation(len(y))
     group = (2 * survey.test.strata + is_wrong)[shuffled]
-    order = np.argsort(group, kind="stable")
-    turn = np.empty(len(y), int)
-    turn[order] = np.arange(len(y)) - np.searchsorted(group[order], group[order])
+    turn = sorted_place(group, np.arange(len(y)))
     return shuffled[np.sort(np.argsort(turn, kind="stable")[:count])]
 
 
