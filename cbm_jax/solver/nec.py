@@ -28,6 +28,7 @@ _HEAVY_PRUNING = 1.1
 _SLACK = 0.05  # how far above its target a solution may be
 _ROUGH_TRIES = 3  # near the target, before only certified solutions are trusted
 _NARROWEST = 1e-3  # in log λ: the count jumps over the window here, as with duplicate columns
+_SHORTEST_STRIDE = 0.04  # in log λ, on the way to where the next weight enters
 _SURE_STRIDE = 0.08  # in log λ: this near a certified solution, the aim needs no rough check
 _LAG = 0.25  # a rough count is behind the true one by about this share, times its kkt
 # In log λ: over less, the error of a rough count would swamp the slope. The shorter one will do if
@@ -67,8 +68,9 @@ def fit_at_nec(
 
     Args:
         nec: the targets.
-        protocol: `"search"` looks for a solution at most 5% above each target. `"paper"` takes
-            the first solution that reaches it on the grid of the authors' code, which goes down to
+        protocol: `"search"` looks for a solution at most 5% above each target; with under 20
+            weights, for the one just before another weight enters. `"paper"` takes the first
+            solution that reaches the target on the grid of the authors' code, which goes down to
             λ = 3e-6 on standardised columns. If none does, it takes the last one, as they do.
         min_ratio: the search stops at λ = `min_ratio` × λ_max.
         refit: solve again on the kept weights, without the L1 term.
@@ -236,7 +238,26 @@ def by_search(problem: Problem, counts: list[int], floor: float) -> Iterator[Sol
     for wanted in counts:
         if solution.lam > floor or solution.nonzeros >= wanted:
             solution = _search(problem, solution, wanted, floor, trail)
+        if solution.nonzeros == wanted < 1 / _SLACK:  # the window holds no other count
+            solution = _least_shrunk(problem, solution, floor)
+            trail.append((solution.lam, wanted))
         yield solution
+
+
+def _least_shrunk(problem: Problem, solution: Solution, floor: float) -> Solution:
+    """The solution with as many weights as this one, just before another enters.
+
+    Where weights are few, a wide range of λ gives the same count, and the best fit is at its end.
+    """
+    stride, has_passed_it = -math.log(LONGEST_STRIDE), False
+    while stride > _SHORTEST_STRIDE and solution.lam > floor:
+        tried = problem.solve(solution, max(solution.lam * math.exp(-stride), floor))
+        if tried.nonzeros == solution.nonzeros and tried.kkt <= problem.options.tol:
+            solution = tried
+        else:
+            has_passed_it = True
+        stride /= 2 if has_passed_it else 1
+    return solution
 
 
 def _search(

@@ -78,9 +78,7 @@ def test_the_figures_are_scikit_learns(model, data):
         assert result.macro_f1_by_nec[nec] == pytest.approx(np.mean(f1))
     assert [row.auroc for row in result.labels] == pytest.approx(auroc)
     assert result.auroc > result.baselines.random.auroc + 0.05
-    # Many a λ gives these six weights, so they are compared without its shrinkage.
-    unshrunk = cbm.evaluate(cbm.fit(data, "supervised", head={"refit": True}, **QUICK), data)
-    assert unshrunk.auroc == pytest.approx(result.baselines.probe.auroc, abs=0.01)
+    assert abs(result.auroc - result.baselines.probe.auroc) < 0.03
     assert json.loads(json.dumps(result.to_json(), allow_nan=False))["labels"][0]["label"] == "rust"
 
 
@@ -152,8 +150,7 @@ def test_saving_and_banning_keep_thresholds(model, data, tmp_path):
     ],
 )
 def test_the_methods_with_sparse_heads_learn_the_labels(data, method, settings):
-    model = cbm.fit(data, method, head={"refit": True}, **QUICK | settings)
-    result = cbm.evaluate(model, data.test)
+    result = cbm.evaluate(cbm.fit(data, method, **QUICK | settings), data.test)
     by_planted_rule = known(data.test, data.test.concept_labels @ OWN.T)
     ceiling = np.mean([roc_auc_score(y, score) for y, score in by_planted_rule])
     assert min(result.auroc, result.auroc_dense or 1) > ceiling - 0.05

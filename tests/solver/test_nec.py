@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from helpers import blobs, judge
+from sklearn.datasets import load_wine
 from sklearn.linear_model import LogisticRegression
 
 import cbm_jax as cbm
@@ -32,6 +33,19 @@ def test_each_head_is_the_largest_weights_of_a_solution_just_above_its_target():
         kept = head.weight != 0
         np.testing.assert_allclose(head.weight[kept], source.weight[kept], atol=0.01)
         assert abs(source.weight[~kept]).max() <= abs(source.weight[kept]).min() + 0.01
+
+
+@pytest.mark.parametrize("targets", [[2], [1, 2, 3], [3, 5]])
+def test_a_head_with_few_weights_is_the_one_just_before_another_enters(targets):
+    X, y = load_wine(return_X_y=True)
+    X = (X - X.mean(axis=0)) / X.std(axis=0)
+    peer = LogisticRegression(solver="saga", l1_ratio=0.99, tol=1e-6, max_iter=5000)
+    for nec, head in cbm.fit_at_nec(X, y, targets, tol=1e-3).items():
+        here, beyond = (
+            np.count_nonzero(peer.set_params(C=1 / (lam * len(y))).fit(X, y).coef_)
+            for lam in (1.002 * head.lam, head.lam / 1.05)
+        )
+        assert here == 3 * nec < beyond
 
 
 def test_the_papers_protocol_prunes_the_first_of_its_authors_solutions_to_reach_the_target():

@@ -124,7 +124,7 @@ def test_anec_of_several_labels_gives_scikit_learns_measures():
         average_precision_score(LABELS[400:], logits)
     )
     assert result.accuracy[3] == pytest.approx(((logits > 0) == LABELS[400:]).mean())
-    assert result.auroc[3] > 0.7
+    assert result.auroc[3] > 0.75
 
 
 def test_data_frames_are_matched_by_name():
