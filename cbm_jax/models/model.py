@@ -21,13 +21,14 @@ from cbm_jax.data.table import Table
 from cbm_jax.errors import CbmError, argument, some
 from cbm_jax.metrics.anec import default_nec
 from cbm_jax.models.batch import Batch
-from cbm_jax.models.evaluation import Evaluation, measure
+from cbm_jax.models.evaluation import Evaluation
 from cbm_jax.models.evidence import Evidence
 from cbm_jax.models.explaining import Explainer
 from cbm_jax.models.familiarity import Familiarity
 from cbm_jax.models.flips import Flip, greedy_flip
 from cbm_jax.models.inputs import Inputs, Shapes
 from cbm_jax.models.interventions import Interventions, Values, by_concept
+from cbm_jax.models.measuring import measure
 from cbm_jax.models.names import Names, class_position
 from cbm_jax.models.provenance import Provenance
 from cbm_jax.models.records import Classifier, Decision, Locations, Scan, Terms, Wording

@@ -14,12 +14,12 @@ from cbm_jax.data.origin import Json, Origin
 from cbm_jax.data.places import patch_corners
 from cbm_jax.errors import CbmError, some
 from cbm_jax.models.batch import Batch
-from cbm_jax.models.evaluation import measure
 from cbm_jax.models.flips import Flip
 from cbm_jax.models.gated.evaluation import GatedEvaluation, evaluate_levels
 from cbm_jax.models.gated.inference import Inference, LevelOutput, Mode, draw, pooled, summarise
 from cbm_jax.models.inputs import Embeddings, Inputs, Shapes
 from cbm_jax.models.interventions import Interventions
+from cbm_jax.models.measuring import measure
 from cbm_jax.models.model import Model, Refit
 from cbm_jax.models.names import Names
 from cbm_jax.models.provenance import Provenance

@@ -10,11 +10,12 @@ from cbm_jax.drawing import Grid
 from cbm_jax.errors import counted
 from cbm_jax.methods.label_sources import doubts_text
 from cbm_jax.methods.settings import dotted
-from cbm_jax.models.evaluation import measure
+from cbm_jax.models.measuring import measure
 from cbm_jax.models.provenance import Provenance
-from cbm_jax.report import results
+from cbm_jax.report import measures, results
+from cbm_jax.report.measures import FAITHFULNESS, MEASURES, OF_DECISIONS, Fact
 from cbm_jax.report.page.names import without_folders
-from cbm_jax.report.results import FAITHFULNESS, HANDFUL, MEASURES, Fact, Results
+from cbm_jax.report.results import HANDFUL, Results
 from cbm_jax.report.survey import Survey
 
 _LABEL_TERMS = (
@@ -60,13 +61,13 @@ class Overview(NamedTuple):
             "Can its concepts be trusted?": _trust(survey, is_audited),
             "What does the switch do?": _switch(survey),
         }
-        names = (*results.OF_DECISIONS, "not_reasons", "top5_changed")
+        names = (*OF_DECISIONS, "not_reasons", "top5_changed")
         labels = results.label_grid(figures["labels"], model.task, model.classifiers[key].phrase)
         return cls(
             list(_headlines(survey, key)),
             {question: " ".join(sentences) for question, sentences in answers.items()},
-            results.facts(FAITHFULNESS, judged and judged | true_shares(model, survey.test, key)),
-            [_capitalised(fact) for fact in results.facts(MEASURES, figures, names)],
+            measures.facts(FAITHFULNESS, judged and judged | true_shares(model, survey.test, key)),
+            [_capitalised(fact) for fact in measures.facts(MEASURES, figures, names)],
             CaptionedTable(labels, [*Results(figures).confusions(), _LABEL_TERMS]),
             asdict(found.reliability) | {"error": found.calibration_error},
         )
