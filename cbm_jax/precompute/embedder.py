@@ -12,7 +12,6 @@ from cbm_jax.precompute import pretrained
 from cbm_jax.precompute.pretrained import (
     encoder_rows,
 )
-from cbm_jax.precompute.reuse import covered_rows
 from cbm_jax.precompute.specs import (
     BackboneSpec,
     PatchMode,
@@ -50,8 +49,7 @@ class Embedder:
                 arrays = {name: entry.array(name) for name in ("features", "readable")}
                 return plan.write(entry.origin, arrays)
         stored = None if limit else self.stages.unprojected(self.spec)
-        pictures = 0 if stored else covered_rows(self.stages.store, plan.recipe).sum()
-        if self.stages.is_only_forecast(self.spec.name, pictures):
+        if self.stages.is_only_forecast(self.spec.name, 0 if stored else plan):
             return None
         compute = self.stages.projecting(self.spec, stored) if stored else None
         model = encoder_rows(self._encoder)
@@ -61,8 +59,7 @@ class Embedder:
         plan = self.stages.plan("patches", self.spec, grid=grid, mode=mode)
         if entry := plan.finished():
             return entry
-        passes = grid**2 if mode == "crops" else 1
-        if self.stages.is_only_forecast(self.spec.name, passes * len(self.stages.store)):
+        if self.stages.is_only_forecast(self.spec.name, plan, grid**2 if mode == "crops" else 1):
             return None
         model = encoder_rows(self._encoder, grid, mode, whole=False)
         return self.stages.fill(plan, model, f"Embedding {grid} × {grid} patches")

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 
 from cbm_jax import progress
+from cbm_jax.errors import counted
 from cbm_jax.extras import needs_extra
 from cbm_jax.precompute.specs import PRESETS
 
@@ -23,10 +24,9 @@ _LEAST_SECONDS_A_PICTURE = 0.004  # for decoding, which is what an accelerator w
 
 
 def announce(forecast: Forecast, device: str | None) -> None:
-    """Work that another entry or a stopped run has done already makes it shorter."""
     if not (pictures := +forecast):
         return
-    work = "; ".join(f"{name} on {count:,} pictures" for name, count in pictures.items())
+    work = "; ".join(f"{name} on {counted(count, 'picture')}" for name, count in pictures.items())
     known = {name: count for name, count in pictures.items() if name in _GIGAFLOP_A_PICTURE}
     if not known:
         progress.say(f"To be run: {work}")

@@ -5,6 +5,8 @@ Pictures are known by the digest of their files, so one that was moved or rename
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -73,6 +75,30 @@ def covered_rows(store: Store, recipe: Json) -> np.ndarray:
             rows = np.array(split, int)
             covered[rows] = sorted_place(store.labels[rows], digests[rows].astype(str)) < most
     return covered
+
+
+def pictures_left(store: Store, plan: PlannedEntry) -> int:
+    """How many of the plan's pictures no entry or chunk with its settings has seen.
+
+    No model is loaded, so its weights are taken to be the same.
+    """
+    any_rows, seen = dict.fromkeys((*PARTIAL, "rows")), set[str]()
+    for other in store.generations():
+        pieces = [(entry.recipe, range(len(other))) for entry in other.entries(plan.kind)]
+        pieces += [
+            (begun["recipe"], at) for begun, _, at in finished_chunks(other.folder, plan.kind)
+        ]
+        for recipe, alike in groupby(pieces, itemgetter(0)):
+            if recipe | any_rows == plan.recipe | any_rows and other.bits == store.bits:
+                asked = _asked_digests(other, recipe)
+                seen.update(*(asked[at.start : at.stop] for _, at in alike))
+    return sum(digest not in seen for digest in _asked_digests(store, plan.recipe) if digest)
+
+
+def _asked_digests(store: Store, recipe: Json) -> np.ndarray:
+    """Each row's digest, or an empty one if the recipe is not for that row."""
+    digests = np.where(covered_rows(store, recipe), store.rows["digest"].to_numpy(), "")
+    return digests[: recipe.get("rows")]
 
 
 def known_rows(

@@ -1,18 +1,16 @@
 """The stages that fill a store. Each returns its entry, and loads a model only if work is left."""
 
 import shutil
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from cbm_jax import progress
 from cbm_jax.data.limits import in_bytes
-from cbm_jax.data.names import readable_class_name
 from cbm_jax.data.origin import Json
 from cbm_jax.data.places import Boxes
 from cbm_jax.errors import CbmError, argument
-from cbm_jax.extras import needs_extra
 from cbm_jax.io.arrays import STORED_DTYPES
 from cbm_jax.io.concepts import ConceptSet
 from cbm_jax.io.listing import Images
@@ -21,6 +19,7 @@ from cbm_jax.io.store.store import Store
 from cbm_jax.precompute import pretrained
 from cbm_jax.precompute.batching import batches, finite, row_by_row
 from cbm_jax.precompute.crops import choose_crops, cut
+from cbm_jax.precompute.detecting import detect
 from cbm_jax.precompute.forecast import Forecast
 from cbm_jax.precompute.pretrained import (
     IMAGES_AT_ONCE,
@@ -31,9 +30,9 @@ from cbm_jax.precompute.pretrained import (
 from cbm_jax.precompute.reuse import (
     covered_rows,
     detections_to_mask,
-    known_boxes,
     known_crops,
     masked_detections,
+    pictures_left,
 )
 from cbm_jax.precompute.specs import (
     BackboneSpec,
@@ -61,46 +60,48 @@ class Precompute:
     dtype: str = "float32"  # of stored features and embeddings
     batch_size: int | None = None  # of the models that embed pictures
     forecast: Forecast | None = None
-    _pooled: dict[BackboneSpec, dict[int, np.ndarray]] = field(default_factory=dict)
 
     def embed(self, spec: BackboneSpec) -> Entry | None:
         """Backbone features of every image. One that cannot be decoded keeps its row, marked."""
-        plan, pooled = self.plan("features", spec), self._pooled.pop(spec, None)
+        plan = self.plan("features", spec)
         if entry := plan.finished():
             return entry
         stored = self.unprojected(spec) if spec.projected else None
-        pictures = len(self.store) if stored is None and pooled is None else 0
-        if self.is_only_forecast(spec.name, pictures):
+        is_free = stored is not None or spec.stretched  # which `embed_tokens` has given
+        if self.is_only_forecast(spec.name, 0 if is_free else plan):
             return None
         backbone = pretrained.load_backbone(spec, self.device)
-        model = self.batched(pretrained.fastest_backbone_rows(backbone, pictures))
+        model = pretrained.fastest_backbone_rows(backbone, 0 if is_free else len(self.store))
         quicker = self.projecting(spec, stored) if stored else None
-        by_model = quicker or row_by_row(model, self.images, self.store, plan)
-
-        def compute(rows: range, advance: Advance) -> Parts:
-            if not (pooled and all(row in pooled for row in rows)):
-                return by_model(rows, advance)
-            advance(len(rows))
-            features = np.array([pooled.pop(row) for row in rows], STORED_DTYPES[self.dtype])
-            return {"features": finite(features, spec.name), "readable": np.ones(len(rows), bool)}
-
-        return self.fill(plan, model, "Embedding images", compute)
+        return self.fill(plan, model, "Embedding images", quicker)
 
     def embed_tokens(self, spec: BackboneSpec, shape: TokenShape) -> Entry | None:
         """A grid of backbone tokens for every image.
 
-        If `spec` is stretched, the same pass gives its features, which are kept for `embed`.
+        If `spec` is stretched, the same pass gives its features, and `embed` finds them written.
         """
         plain = replace(spec, stretched=False)
         plan = self.plan("tokens", plain, dtype="float16", **shape._asdict())
         if entry := plan.finished():
             return entry
-        pooled = self._pooled.setdefault(spec, {}) if spec.stretched else None
-        if self.is_only_forecast(spec.name, len(self.store)):
+        if self.is_only_forecast(spec.name, plan):
             return None
-        model = self.batched(token_rows(pretrained.load_token_backbone(plain, shape, self.device)))
+        backbone = pretrained.load_token_backbone(plain, shape, self.device)
+        model, pooled = self.batched(token_rows(backbone)), dict[int, np.ndarray]()
         _announce_size(model.example()["tokens"], len(self.store), plan)
-        compute = row_by_row(model, self.images, self.store, plan, pooled)
+        tokens_of = row_by_row(model, self.images, self.store, plan, pooled)
+        of_features = self.plan("features", spec) if spec.stretched else None
+
+        def compute(rows: range, advance: Advance) -> Parts:
+            pooled.clear()
+            tokens = tokens_of(rows, advance)
+            if of_features and len(pooled) == len(rows):
+                features = np.array([pooled[row] for row in rows], STORED_DTYPES[self.dtype])
+                parts = {"features": finite(features, spec.name), "readable": tokens["readable"]}
+                origin = backbone.origin_of_features | spec.options
+                of_features.write_ahead(origin, len(self.store), rows, parts)
+            return tokens
+
         return self.fill(plan, model, "Embedding token grids", compute)
 
     def annotate(
@@ -142,50 +143,15 @@ class Precompute:
             recipe["inputs"] = inputs
         few = recipe | {"per_class": per_class, "rows": self.store.sizes["train"]}
         is_free = detections_to_mask(self.store, recipe) is not None
-        if per_class and not is_free and self.is_worth_saving("boxes", few, "detections", recipe):
-            recipe = few
-        plan = self.store.plan("boxes" if recipe is few else "detections", recipe)
-        if entry := plan.finished() or masked_detections(self.store, plan):
+        is_few = per_class and self.is_worth_saving("boxes", few, "detections", recipe, is_free)
+        plan = self.store.plan("boxes", few) if is_few else self.store.plan("detections", recipe)
+        if entry := plan.finished() or (None if is_few else masked_detections(self.store, plan)):
             return entry
-        is_covered = covered_rows(self.store, recipe)[: recipe["rows"]]
-        if self.is_only_forecast(detector_name, is_covered.sum()):
+        if self.is_only_forecast(detector_name, plan):
             return None
-        progress.stage(f"Loading the detector {detector_name}")
-        with needs_extra("precompute", f"The detector {detector_name}"):
-            from cbm_jax.precompute.detectors import load_detector
-            from cbm_jax.precompute.detectors.base import Prompt
-        detector = load_detector(detector_name, vocabulary.concepts, self.device, inputs)
-        batch_size = batch_size or detector.batch_size
-        lowest = detector.floor if floor is None else floor
-        by_class = [Prompt(tuple(range(len(vocabulary.concepts))))] * len(self.store.classes)
-        if recipe["prompts"] == "class":
-            lists = zip(vocabulary.class_concepts, self.store.classes, strict=True)
-            by_class = [Prompt(tuple(listed), readable_class_name(name)) for listed, name in lists]
-
-        def prepare(row: int) -> Any:
-            return detector.request(row, self.images.open(row), by_class[self.store.labels[row]])
-
-        origin = {**detector.origin, "floor": lowest, "threshold": max(detector.threshold, lowest)}
-        known_in = known_boxes(self.store, plan, origin)
-        # Only images with one prompt share a pass of Grounding DINO. Where the classes are
-        # shuffled, an accelerator needs chunks large enough to hold a batch of each.
-        by_prompt = inputs == "vlg-cbm" and recipe["prompts"] == "class"
-        is_shuffled = (np.diff(self.store.labels[: self.store.sizes["train"]]) < 0).any()
-        needs_room = by_prompt and is_shuffled and detector.model.device.type != "cpu"
-        least_chunk = batch_size * len(self.store.classes) if needs_room else 0
-
-        def compute(rows: range, advance: Advance) -> Parts:
-            known = {row: boxes for row, boxes in known_in(rows).items() if is_covered[row]}
-            left = [row for row in rows if is_covered[row] and row not in known]
-            advance(len(known))
-            if by_prompt:
-                left.sort(key=lambda row: self.store.labels[row])
-            parts = batches(left, prepare, batch_size, advance)
-            found = [detector.detect(list(batch.values()), lowest) for batch in parts]
-            return {"boxes": Boxes.concatenate([*known.values(), *found]).in_order().to_table()}
-
-        label, rows = "Detecting concepts", recipe["rows"]
-        return plan.fill(origin, rows, compute, label, self.shard, least_chunk, is_covered)
+        return detect(
+            detector_name, self.store, plan, self.images.open, self.device, self.shard, batch_size
+        )
 
     def embed_crops(
         self, spec: BackboneSpec, detections: Entry | None, per_image: int
@@ -237,18 +203,25 @@ class Precompute:
     def recipe(self, spec: BackboneSpec) -> Json:
         return spec.recipe() | {"dtype": self.dtype}
 
-    def is_worth_saving(self, kind: str, cheaper: Json, full_kind: str, full: Json) -> bool:
-        """Whether to make the cheaper of two entries: yes, unless only the full one was begun."""
+    def is_worth_saving(
+        self, kind: str, cheaper: Json, full_kind: str, full: Json, is_free: bool = False
+    ) -> bool:
+        """Whether to make the cheaper of two entries.
+
+        Yes if it was begun, and else unless the full one was begun or `is_free`.
+        """
 
         def was_begun(kind: str, recipe: Json) -> bool:
             held = (each for store in self.store.generations() for each in store.recipes(kind))
             return any(each | {"rows": None} == recipe | {"rows": None} for each in held)
 
-        return was_begun(kind, cheaper) or not was_begun(full_kind, full)
+        return was_begun(kind, cheaper) or not (is_free or was_begun(full_kind, full))
 
-    def is_only_forecast(self, model: str, pictures: int) -> bool:
+    def is_only_forecast(self, model: str, work: PlannedEntry | int, passes: int = 1) -> bool:
+        """`work` is a number of pictures, or an entry whose pictures each take `passes`."""
         if self.forecast is not None:
-            self.forecast[model] += int(pictures)
+            pictures = work if isinstance(work, int) else pictures_left(self.store, work)
+            self.forecast[model] += passes * pictures
         return self.forecast is not None
 
     def batched(self, model: RowModel) -> RowModel:

@@ -30,6 +30,7 @@ class TokenBackbone:
     def __init__(self, backbone: Backbone, shape: TokenShape) -> None:
         self._backbone, self._shape, self.model = backbone, shape, backbone.model
         self.origin = backbone.origin | {"frame": "whole"}
+        self.origin_of_features = backbone.origin
         self.prepare = stretching(backbone.prepare)
 
     def embed(self, prepared: Sequence[torch.Tensor]) -> np.ndarray:

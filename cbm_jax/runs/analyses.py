@@ -15,12 +15,14 @@ from cbm_jax.analyses.corrections.display import plot_corrections
 from cbm_jax.analyses.corrections.evidence import evidence_if_known
 from cbm_jax.analyses.evaluation import held_out_data
 from cbm_jax.data.data import ConceptData
+from cbm_jax.data.names import concept_key
 from cbm_jax.data.splits import Splits
 from cbm_jax.errors import (
     CbmError,
     argument,
     keeping_warnings,
     some,
+    warn,
     warnings_from_now,
 )
 from cbm_jax.io import checksums, remote
@@ -29,6 +31,7 @@ from cbm_jax.io.outputs import Output, another_folder
 from cbm_jax.io.store.dataset import Wanted, choose_entry
 from cbm_jax.io.store.entry import Entry
 from cbm_jax.models.model import Model, Nec
+from cbm_jax.precompute.detecting import in_all_training_photos
 from cbm_jax.runs import run_folder
 from cbm_jax.runs.checkpoints import resumable
 from cbm_jax.runs.claims import claimed
@@ -77,8 +80,9 @@ def audit(
         return audit_model(run, data, hide_in_photos=hide_in_photos)
     opened = open_run(run, data, store, truth)
     opened.output_of("audit")
+    opened.model.task.require_one_class("The audit")
     warnings = warnings_from_now()
-    for role in opened.experiment.train.needs:
+    for role in (*opened.experiment.train.needs, "boxes"):
         if role != "features" and role in opened.record["sources"]:
             opened.sources.entry(role)  # the controls need it
     judged = None
@@ -106,6 +110,8 @@ def _detections(run: Run, name: str | None) -> Entry | None:
 
     Those of this name; else the run's own; else, unless it learnt true labels, the store's.
     """
+    if name is None and run.sources.boxes:
+        return _in_all_photos(run, is_needed=not any(_has_true_labels(run, run.model.concepts)))
     if name is None and (run.sources.labels or "truth" in run.experiment.train.needs):
         return run.sources.labels
     names = [entry.name for entry in run.store.entries("detections", "labels")]
@@ -114,6 +120,26 @@ def _detections(run: Run, name: str | None) -> Entry | None:
             f"Choose {argument('labels')} among those of {run.store.path}: {some(names, 20)}."
         )
     return choose_entry(run.store, ("detections", "labels"), Wanted(name), "use.labels")
+
+
+def _in_all_photos(run: Run, is_needed: bool) -> Entry | None:
+    """The detections of all training photos, for a run that learnt from the boxes of a few.
+
+    If the store lacks them and they are needed, the run's detector makes them now.
+    """
+    few, entries = run.sources.entry("boxes"), run.store.entries("detections")
+    if held := [each for each in entries if each.recipe["concepts"] == few.recipe["concepts"]]:
+        return max(held, key=lambda each: (each.recipe["prompts"] == "all", each.recipe["rows"]))
+    try:
+        return in_all_training_photos(run.store, few) if is_needed else None
+    except (CbmError, OSError) as error:
+        warn(f"Going on without concept labels, as the detector cannot be run: {error}")
+        return None
+
+
+def _has_true_labels(run: Run, concepts: list[str]) -> list[bool]:
+    known = set(map(concept_key, run.truth.recipe["concepts"] if run.truth else ()))
+    return [concept_key(concept) in known for concept in concepts]
 
 
 @remote.uploading()
@@ -233,7 +259,9 @@ def ban(
     with claimed(out):
         with resumable(out) as checkpoints:
             of_ban = checkpoints.about(source.record["checkpoint"], sorted(names))
-            labels = _detections(source, None) if source.sources.boxes else source.sources.labels
+            labels = source.sources.labels
+            if source.sources.boxes:
+                labels = _in_all_photos(source, is_needed=not all(_has_true_labels(source, names)))
             labelled = source.splits_with(labels=labels, truth=source.truth)
             narrower = _narrowed(source.model, names, labelled, of_ban)
             write_model(narrower, out, about_the_run)

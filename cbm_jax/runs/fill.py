@@ -27,7 +27,7 @@ from cbm_jax.precompute.specs import TokenShape, is_of_family
 from cbm_jax.precompute.stages import Precompute
 from cbm_jax.runs.claims import claimed
 from cbm_jax.runs.config import Config, local_path
-from cbm_jax.runs.stored import EMBEDDINGS, concept_set, stored_sources, vocabulary_of
+from cbm_jax.runs.stored import EMBEDDINGS, Demand, concept_set, stored_sources, vocabulary_of
 from cbm_jax.runs.truth import parts_and_places, truth_entry
 from cbm_jax.tasks import task_of
 
@@ -49,12 +49,12 @@ def claim_out(config: Config, may_be_done: bool = False) -> AbstractContextManag
 
 def sources_for(
     config: Config,
-    needs: Collection[str] | None = None,
+    demand: Demand | None = None,
     approve: Callable[[Store], None] | None = None,
 ) -> Sources:
     """Run the stages that are left. Without images, take the store as it is.
 
-    `needs` are those of several experiments, in place of the config's. `approve` sees the images'
+    `demand` is that of several experiments, in place of the config's. `approve` sees the images'
     store before any stage does.
     """
     if config.images is None:
@@ -62,7 +62,7 @@ def sources_for(
             raise CbmError(
                 f"Give {argument('images')}, or a {argument('store')} that is already filled."
             )
-        return stored_sources(config, needs)
+        return stored_sources(config, demand)
     if config.use.model_dump(exclude_none=True, exclude={"truth"}) not in (
         {},
         {"features": EMBEDDINGS},
@@ -70,17 +70,16 @@ def sources_for(
         raise CbmError(
             f"[use] chooses among a store's entries, so it cannot go with {argument('images')}."
         )
-    is_sparing = needs is None and config.train.needs_few_boxes
-    needs = config.needs if needs is None else needs
-    stages = checked_stages(config, needs)
+    demand = demand or Demand.of(config)
+    stages = checked_stages(config, demand.needs)
     if approve:
         approve(stages.store)
-    truth = truth_entry(config, stages.store, needs, stages.images.tables)
-    parts, places = parts_and_places(config, stages.store, needs)
+    truth = truth_entry(config, stages.store, demand.needs, stages.images.tables)
+    parts, places = parts_and_places(config, stages.store, demand.needs)
     forecast = Forecast()
-    stages.with_forecast(forecast).fill(needs, is_sparing)
+    stages.with_forecast(forecast).fill(demand)
     announce(forecast, config.device)
-    entries = stages.fill(needs, is_sparing)
+    entries = stages.fill(demand)
     release_gpu_memory()  # JAX is next
     features = entries.pop("features", None) or entries[EMBEDDINGS]
     assert features is not None  # only a shard leaves an entry unfinished
@@ -106,7 +105,7 @@ def embed(config: Config, shard: Shard = (0, 1)) -> list[Entry | None]:
         wanted = Wanted(config.use.labels)
         detections = choose_entry(stages.store, ("detections",), wanted, "use.labels")
     parts_and_places(config, stages.store, ())
-    entries = list(stages.embed(config.needs).values())
+    entries = list(stages.embed(Demand.of(config), test_too=True).values())
     return entries if detections is None else [*entries, stages.crop(detections)]
 
 
@@ -130,22 +129,23 @@ class Stages:
     def with_forecast(self, forecast: Forecast) -> "Stages":
         """Stages that do no work, but add to `forecast` what they have left to do."""
         other = copy(self)
-        other._precompute = replace(self._precompute, forecast=forecast, _pooled={})
+        other._precompute = replace(self._precompute, forecast=forecast)
         return other
 
-    def fill(self, needs: Collection[str], is_sparing: bool) -> dict[str, Entry | None]:
-        """The entry of each role. `is_sparing` leaves out what only another method would read."""
-        config, entries = self.config, self.embed(needs, is_sparing)
-        if "labels" in needs or ("labels" in config.uses and config.concepts):
-            found = self.annotate(is_sparing and not config.annotate.test)
+    def fill(self, demand: Demand) -> dict[str, Entry | None]:
+        """The entry of each role, without what only another method would read."""
+        config, entries = self.config, self.embed(demand, test_too=not demand.few_boxes)
+        if "labels" in demand.needs or ("labels" in config.uses and config.concepts):
+            found = self.annotate(demand.few_boxes and not config.annotate.test)
             entries["boxes" if found and found.name.startswith("boxes") else "labels"] = found
             if _wants_crops(config):
                 entries["crops"] = self.crop(found)
         return entries
 
-    def embed(self, needs: Collection[str], is_sparing: bool = False) -> dict[str, Entry | None]:
+    def embed(self, demand: Demand, test_too: bool) -> dict[str, Entry | None]:
+        """`test_too` is whether the image–text model sees the test photos, even if none is read."""
         config, settings, entries = self.config, self.config.embed, dict[str, Entry | None]()
-        stages, backbone = self._precompute, config.backbone
+        stages, backbone, needs = self._precompute, config.backbone, demand.needs
         encoder = Embedder(stages, config.encoder)
         reads_embeddings = config.use.features == EMBEDDINGS
         if "texts" in needs and stages.forecast is None:
@@ -153,10 +153,10 @@ class Stages:
         if "patches" in needs:  # before the whole images, which pooled tokens give for free
             entries["patches"] = encoder.embed_patches(config.encode.grid, config.encode.mode)
         if EMBEDDINGS in needs or reads_embeddings:
-            test_too = reads_embeddings or not is_sparing
+            test_too |= reads_embeddings
             entries[EMBEDDINGS] = encoder.embed_images(config.encode.per_class, test_too)
         if "tokens" in needs:  # before the features, which the same pass may give
-            if config.train.needs_few_boxes and not backbone.projected:
+            if demand.few_boxes and not backbone.projected:
                 stretched = replace(backbone, stretched=True)
                 cheaper, full = stages.recipe(stretched), stages.recipe(backbone)
                 if stages.is_worth_saving("features", cheaper, "features", full):

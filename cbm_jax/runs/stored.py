@@ -1,7 +1,9 @@
 """Choosing among a store's entries for a config."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from typing import NamedTuple, Self
 
+from cbm_jax.analyses.trials import Point
 from cbm_jax.data.origin import Json
 from cbm_jax.io.concepts import ConceptSet, Vocabulary, read_concepts
 from cbm_jax.io.hierarchy import read_hierarchy
@@ -19,10 +21,25 @@ from cbm_jax.runs.truth import parts_and_places, truth_entry
 EMBEDDINGS = "embeddings"  # as `use.features`: the image–text model's, for a backbone's
 
 
-def stored_sources(config: Config, needs: Collection[str] | None = None) -> Sources:
+class Demand(NamedTuple):
+    """What one or more experiments read from a store."""
+
+    needs: Collection[str]
+    few_boxes: bool  # whether the cheaper entries of `needs_few_boxes` serve them all
+
+    @classmethod
+    def of(cls, config: Config, points: Iterable[Point] = ()) -> Self:
+        """That of the config, or of these points of its grid."""
+        trains = [point.experiment.train for point in points] or [config.train]
+        configs = [config.model_copy(update={"train": train}) for train in trains]
+        needs = {role for each in configs for role in each.needs}
+        return cls(needs, all(each.train.needs_few_boxes for each in configs))
+
+
+def stored_sources(config: Config, demand: Demand | None = None) -> Sources:
     """The store's entries, which must agree with whatever the config says about their making."""
-    store, is_alone = Store(config.store_path), needs is None
-    needs, uses = config.needs if needs is None else needs, set(config.uses) - {"truth", "boxes"}
+    store, (needs, few_boxes) = Store(config.store_path), demand or Demand.of(config)
+    uses = set(config.uses) - {"truth", "boxes"}
     recipes = _stated_recipes(config, store, needs)
     wanted = {role: Wanted(None, recipe) for role, recipe in recipes.items()}
     wanted |= {role: Wanted(name) for role, name in config.use if name}
@@ -31,7 +48,7 @@ def stored_sources(config: Config, needs: Collection[str] | None = None) -> Sour
     has_truth = config.truth or config.use.truth or store.entries("truth")
     if "truth" in needs and not has_truth and store.entries("labels"):
         needs = ["labels" if role == "truth" else role for role in needs]  # imported, so trusted
-    if config.train.needs_few_boxes and (is_alone or not store.entries("detections")):
+    if few_boxes:
         wanted |= _cheaper_forms(store, wanted)  # as a run from the images would have it
         has_boxes = any(map(wanted["boxes"].matches, store.entries("boxes")))
         if has_boxes and "boxes" in config.uses and not config.use.labels:

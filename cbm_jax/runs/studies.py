@@ -38,6 +38,7 @@ from cbm_jax.runs.fill import checked_stages, claim_out, sources_for
 from cbm_jax.runs.kept import RUNS, KeptModels, folder_names
 from cbm_jax.runs.reruns import digests_of
 from cbm_jax.runs.run_folder import is_run
+from cbm_jax.runs.stored import Demand
 from cbm_jax.runs.truth import with_truth
 from cbm_jax.training.checkpoints import Checkpoints
 
@@ -94,8 +95,7 @@ def sweep_config(config: Config, splits: Splits | None = None) -> SweepResult:
         Output(out, (*_FILES, *_SPARSITY_PLOT))
     with claim_out(config), ExitStack() as stack:
         if splits is None:
-            needs = {role for point in points for role in point.experiment.train.needs}
-            splits = splits_of(sources := sources_for(config, needs))
+            splits = splits_of(sources := sources_for(config, Demand.of(config, points)))
             if out:
                 checkpoints = stack.enter_context(resumable(out))
                 identity = sources.identity() | {"digests": digests_of(sources)}
@@ -205,20 +205,25 @@ def _train_claimed(
         raise CbmError(f"compare.published has figures of {some(unknown)}, which is no row.")
     optional = not (asked.methods or asked.rows)
     keepers, folders = dict[str, KeptModels](), folder_names(rows)
+    demands: dict[str, Demand] = {}
     for name, row in rows.items():  # so that a mistake shows before hours of embedding
         with _as_row(name, ()):
+            points = plan_sweep(row, {**row.sweep.grid, "seed": asked.seeds}, folds=None)
+            demands[name] = Demand.of(row, points)
             if out:
                 keepers[name] = KeptModels.of(row, folders[name], asked.seeds)
             if row.images and not splits:
                 checked_stages(row, () if optional else row.needs)
     ready: dict[str, tuple[Splits, ResultFolder | None]] = {}
-    for name, row in rows.items():  # all first, so that a mistake shows before hours of training
+    # All are prepared first, so that a mistake shows before hours of training. Those that can do
+    # with few boxes go last, and take all if another row has had them detected.
+    for name, row in sorted(rows.items(), key=lambda item: demands[item[0]].few_boxes):
         with _as_row(name, MissingDataError if optional else ()):
             if splits:
                 row.require_needs(splits.train)
                 ready[name] = splits, None
             else:
-                sources = sources_for(row, row.needs)  # in full, whatever the rows' order
+                sources = sources_for(row, demands[name])
                 if out:
                     keepers[name].sources = sources
                 if METHODS[row.method].has_concepts:
@@ -229,7 +234,8 @@ def _train_claimed(
                     folder = ResultFolder(out / "trials", identity, checkpoints)
                 ready[name] = splits_of(sources), folder
     result = Comparison(summary=[], runs=[])
-    for name, (data, folder) in ready.items():
+    for name in filter(ready.__contains__, rows):
+        data, folder = ready[name]
         with _as_row(name, CbmError if optional else ()), prefixed_warnings(name):
             row, keeper = rows[name], keepers.get(name)
             found = compare_seeds(name, row, row.sweep.grid, data, asked.seeds, folder, keeper)

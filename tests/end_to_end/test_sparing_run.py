@@ -1,10 +1,13 @@
 """The default run from photos computes only what its model and its baselines read."""
 
+import shutil
 from collections import Counter
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from helpers import paint_images
+from PIL import Image
 
 import cbm_jax
 from cbm_jax import progress
@@ -12,8 +15,9 @@ from cbm_jax.io.listing import Images
 from cbm_jax.io.store.store import Store
 from cbm_jax.precompute import forecast
 from cbm_jax.precompute.specs import PRESETS
-from cbm_jax.runs import fill
+from cbm_jax.runs import fill, studies
 from cbm_jax.runs.config import config_of
+from cbm_jax.runs.stored import Demand
 
 pytest.importorskip("transformers")
 
@@ -82,7 +86,6 @@ def test_the_run_and_its_store_serve_the_other_commands(settings, tmp_path):
     assert model.provenance.training["boxes"] == "detector"
     assert not Store("a/store").entries("detections")
     assert "no longer holds" not in (tmp_path / "a/report.html").read_text()
-    assert "`cbm annotate`" in " ".join(cbm_jax.audit("a").verdict)
 
     data = cbm_jax.load_data("a")
     again = cbm_jax.run(store="a/store", out="again", nec=[1], train={"epochs": 5}, baselines=False)
@@ -91,11 +94,92 @@ def test_the_run_and_its_store_serve_the_other_commands(settings, tmp_path):
     photo = tmp_path / "photos" / data.test.image_name(data.test.rows[0])
     np.testing.assert_allclose(pooled.embed([photo]), data.test.features[:1], atol=1e-4)
     for method, lacking in {"vlg-cbm": "concept labels", "cdm": "embeddings of the test"}.items():
-        with pytest.raises(cbm_jax.CbmError, match=f"has no {lacking}"):
+        with pytest.raises(cbm_jax.CbmError, match=f"has no {lacking}.*images"):
             cbm_jax.run(store="a/store", out=method, method=method)
 
-    fill.Stages(config_of(None, settings | {"prompts": "all"})).annotate()
+    # The audit and bans need labels of all the photos, and so they run the detector.
+    (tmp_path / "photos").rename("moved")
+    with pytest.warns(cbm_jax.CbmWarning, match="detector cannot be run: The images .* no longer"):
+        assert cbm_jax.audit("a").labels is None
+    (tmp_path / "moved").rename("photos")
     assert cbm_jax.audit("a").labels.prompts == "all"
+    (completed,) = Store("a/store").entries("detections")
+    assert fill.Stages(config_of(None, settings)).annotate() == completed
+    shutil.rmtree(completed.path)
+    cbm_jax.ban("a", "sea", "b")
+    assert Store("a/store").entries("detections") == [completed]
+    fill.Stages(config_of(None, settings | {"prompts": "class"})).annotate()
+    cbm_jax.ban("a", "sea", "c")  # with two sets to choose from
+
+    shutil.rmtree(Store("a/store").entries("boxes")[0].path)
+    with pytest.raises(cbm_jax.CbmError, match="has no boxes"):
+        cbm_jax.audit("a")
+
+
+def test_a_stopped_or_grown_run_is_forecast_and_given_only_what_is_left(
+    settings, tmp_path, monkeypatch, capsys
+):
+    paint_images(tmp_path / "photos/train", 22)
+    config, opened, open_photo = config_of(None, settings), Counter(), Images.open
+    only_backbone = Demand(("tokens", "features"), few_boxes=True)
+
+    def until_stopped(images, row):
+        if row == 70:
+            raise KeyboardInterrupt
+        return open_photo(images, row)
+
+    monkeypatch.setattr(Images, "open", until_stopped)
+    with pytest.raises(KeyboardInterrupt):
+        fill.sources_for(config.model_copy(update={"concepts": None}), only_backbone)
+    monkeypatch.setattr(Images, "open", lambda s, row: opened.update([row]) or open_photo(s, row))
+    capsys.readouterr()
+    resumed = fill.sources_for(config.model_copy(update={"concepts": None}), only_backbone)
+    assert opened == Counter(range(64, 78))
+    assert f"To be run: {settings['backbone']} on 14 pictures\n" in capsys.readouterr().err
+    shutil.move(resumed.features.path, "of_the_tokens_pass")
+    alone = fill.sources_for(config).features
+    np.testing.assert_allclose(
+        np.load("of_the_tokens_pass/features.npy"), alone.array("features"), atol=1e-5
+    )
+
+    Image.new("RGB", (40, 40), (200, 3, 9)).save("photos/test/red/new.png")
+    capsys.readouterr()
+    fill.sources_for(config)
+    assert f"To be run: {settings['backbone']} on 1 picture\n" in capsys.readouterr().err
+
+
+def test_later_detections_do_not_change_what_a_run_reads(settings):
+    config = config_of(None, settings | {"prompts": "class"})
+    before = fill.sources_for(config).identity()
+    fill.Stages(config_of(None, settings)).annotate()
+    assert fill.sources_for(config).identity() == before
+
+
+@pytest.mark.slow
+def test_studies_detect_in_all_photos_only_if_some_experiment_needs_that(settings, monkeypatch):
+    def located_sources(study, out, changes):
+        """Those that the study prepares last. Nothing is trained."""
+        monkeypatch.setattr(studies, "splits_of", prepared := Mock())
+        for trainer in ("run_points", "compare_seeds"):
+            monkeypatch.setattr(studies, trainer, Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            study(config_of(None, settings | {"out": out} | changes))
+        (sources,) = prepared.call_args.args
+        assert sources.tokens
+        return sources
+
+    of_a_run = fill.sources_for(config_of(None, settings)).identity()
+    ridges, labels = {"train.ridge": [1.0, 2.0]}, {"train.labels": ["combined", "detector"]}
+    assert located_sources(studies.sweep_config, "s", {"sweep.grid": ridges}).identity() == of_a_run
+    assert located_sources(studies.sweep_config, "s2", {"sweep.grid": labels}).labels
+
+    rows = {"compare.rows.first.method": "located-cbm"}
+    assert located_sources(studies.compare_config, "c1", rows).identity() == of_a_run
+    rows["compare.rows.second"] = {"method": "vlg-cbm", "train.labels": "combined"}
+    shared = located_sources(studies.compare_config, "c2", rows)
+    assert shared.labels
+    assert not shared.store.entries("boxes")
+    assert shared.store.entries("features") == [shared.features]
 
 
 def test_the_forecast_is_the_work_over_the_machines_rate(monkeypatch, capsys):

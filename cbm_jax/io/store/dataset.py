@@ -101,6 +101,8 @@ def find_sources(
 def missing(store: Store, role: str) -> MissingDataError:
     what = {"labels": "concept labels", "truth": "true concept labels"}.get(role, role)
     how = _HOW_TO_MAKE.get(role, "Run `cbm embed` with this method and its concepts")
+    if role == "boxes" or (role == "labels" and store.entries("boxes")):
+        how = f"Train with {argument('images')} as well as {argument('store')}"
     if not store.has_images:
         how = "It was made from arrays, so make a store from the images with `cbm embed`"
         if role in _IMPORTED_AS:

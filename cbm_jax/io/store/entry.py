@@ -176,6 +176,14 @@ class PlannedEntry:
                 self._join([path for path, _ in chunks], origin)
         return self.finished()
 
+    def write_ahead(self, origin: Json, size: int, rows: range, parts: Parts) -> None:
+        """Write the chunk of `rows`, so that `fill`, with the same `size`, need not compute it."""
+        with self._lock():
+            chunks = [] if self.finished() else self._plan_chunks(origin, size, 0)
+        for path, items in chunks:
+            if items == rows and not path.is_dir():
+                self._write_chunk(path, parts)
+
     @contextmanager
     def _lock(self) -> Iterator[None]:
         """Held to begin and to finish an entry. Chunks need none, as each appears by a rename."""
