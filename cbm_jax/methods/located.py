@@ -42,7 +42,7 @@ from cbm_jax.training import Examples, Job, Rows, Trained, Tuning, epochs_for, t
 BoxSource = Literal["detector", "places", "none"]
 _SAMPLED_TOKENS = 50_000  # for their mean and deviation
 _MAP_RATE = 6.0  # maps must become sharp early, as the concepts are learnt under them
-# Without weight decay, maps learn a few boxes by heart. It caps each weight, so narrower tokens get
+# Without weight decay, maps learn their boxes by heart. It caps each weight, so narrower tokens get
 # less of it, or their maps could not become sharp.
 _MAP_DECAY, _USUAL_WIDTH = 5.0, 480
 
@@ -93,14 +93,17 @@ class LocatedBottleneck(Bottleneck):
 
 @dataclass(frozen=True)
 class LocatedTask:
-    """One trial's labels and boxes. Each pair is for the training and the validation examples."""
+    """One trial's labels, of the training and the validation examples, and the former's boxes.
+
+    Validation has no boxes, as the few that there may be would choose the epoch by chance.
+    """
 
     trial: Trial
     source: LabelSource
     labels: tuple[SoftLabels, ...]
     dropped: list[str]  # concepts that no training image shows
     box_source: BoxSource
-    boxes: tuple[BestBoxes | None, ...]
+    boxes: BestBoxes | None
 
     @classmethod
     def of(cls, trial: Trial) -> "LocatedTask":
@@ -124,17 +127,12 @@ class LocatedTask:
         )
         return cls(trial, source, kept, dropped, *_boxes(trial, source, names))
 
-    @property
-    def has_few_boxes(self) -> bool:
-        return self.box_source == "detector" and self.trial.train.annotations is None
-
     def job(self) -> Job:
-        trial, settings, (labels, _) = self.trial, self.trial.settings, self.labels
+        trial, settings, (labels, val_labels) = self.trial, self.trial.settings, self.labels
         parts = concept_parts(labels.names, trial.train.concept_parts).of_concept
         tokens, rows = trial.train.source("tokens"), trial.train.rows
-        train, validation = map(self._examples, (trial.train, trial.val), self.labels, self.boxes)
         groups = group_positions(exclusive_groups(labels.groups), labels.names)
-        decay = _MAP_DECAY * min(tokens.shape[-1] / _USUAL_WIDTH, 1) if self.has_few_boxes else 0
+        decay = _MAP_DECAY * min(tokens.shape[-1] / _USUAL_WIDTH, 1)
         of_maps = Tuning(_MAP_RATE, decay)
         return Job(
             model=initial_layer(tokens, rows, labels.values, parts, settings.context, groups),
@@ -142,8 +140,8 @@ class LocatedTask:
             constants=LossWeights(
                 np.float32(settings.box_weight), np.float32(settings.ridge / len(rows))
             ),
-            train=train,
-            validation=validation,
+            train=_examples(trial.train, labels, self.boxes),
+            validation=_examples(trial.val, val_labels),
             epochs=settings.epochs or epochs_for(450, len(rows), settings.batch_size, 5, 150),
             batch_size=settings.batch_size,
             learning_rate=settings.learning_rate,
@@ -177,21 +175,18 @@ class LocatedTask:
             layer, labels.names, training, "tokens", labels, detector, rectified=True
         )
 
-    def _examples(self, data: ConceptData, labels: SoftLabels, boxes: BestBoxes | None) -> Examples:
-        batch = LocatedBatch(Rows(data.source("tokens"), data.rows), labels.values)
-        if boxes is None or (trained_on := self.boxes[0]) is None:
-            return Examples(batch)
-        weights = box_weights(boxes, labels.values, trained_on.scores[trained_on.scores > 0].mean())
-        if self.has_few_boxes and data is self.trial.val:  # so few would choose the epoch by chance
-            return Examples(batch)
-        if self.has_few_boxes:  # they stand for all the images
-            weights /= trained_on.scores.any(axis=1).mean()
-        return Examples(batch._replace(box_weights=weights, boxes=boxes.corners))
+
+def _examples(data: ConceptData, labels: SoftLabels, boxes: BestBoxes | None = None) -> Examples:
+    batch = LocatedBatch(Rows(data.source("tokens"), data.rows), labels.values)
+    if boxes is None:
+        return Examples(batch)
+    weights = box_weights(boxes, labels.values)
+    return Examples(batch._replace(box_weights=weights, boxes=boxes.corners))
 
 
 def _boxes(
     trial: Trial, labels: LabelSource, names: list[str]
-) -> tuple[BoxSource, tuple[BestBoxes | None, ...]]:
+) -> tuple[BoxSource, BestBoxes | None]:
     """The boxes that the maps learn from, and the name of their source.
 
     The detector's; failing those, for true labels, the true places; failing those, none.
@@ -207,13 +202,13 @@ def _boxes(
     for source in [] if asked == "none" else [asked] if asked else choices:
         read = best_boxes if source == "detector" else places
         if (boxes := read(trial.train, names)) and boxes.scores.any():
-            return source, (boxes, read(trial.val, names))
+            return source, boxes
     if asked not in (None, "none"):
         raise MissingDataError(
             f"The training images have no boxes of these concepts from the {asked}. Give them, or "
             f"{argument('train.boxes', 'none')}."
         )
-    return "none", (None, None)
+    return "none", None
 
 
 def _fit_tasks(tasks: Sequence[LocatedTask], vmap: bool | None) -> list[LocatedBottleneck]:
@@ -283,15 +278,17 @@ def located_loss(
     return loss + factors.ridge / 2 * squares
 
 
-def box_weights(boxes: BestBoxes, labels: np.ndarray, typical_score: float) -> np.ndarray:
+def box_weights(boxes: BestBoxes, labels: np.ndarray) -> np.ndarray:
     """Each box's weight in the loss.
 
-    A box counts by its score, and by how likely its concept is to be there at all.
-
-    Small boxes count for more, as they say more of where to look.
+    A box counts by its score, and by how likely its concept is to be there at all. Small boxes
+    count for more, as they say more of where to look. The images with boxes stand for all.
     """
     area = np.prod(boxes.corners[..., 2:] - boxes.corners[..., :2], axis=-1, dtype=np.float32)
-    return boxes.scores / typical_score * np.nan_to_num(labels, nan=0.5) / np.sqrt(area + 0.01)
+    scores = boxes.scores / boxes.scores[boxes.scores > 0].mean()
+    weights = scores * np.nan_to_num(labels, nan=0.5) / np.sqrt(area + 0.01)
+    weights /= boxes.scores.any(axis=1).mean()
+    return weights
 
 
 def initial_layer(
