@@ -13,6 +13,6 @@ without JAX.
 
 import lazy_loader
 
-__version__ = "0.3.1"
+__version__ = "0.3.2"
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
