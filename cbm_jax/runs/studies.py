@@ -69,10 +69,10 @@ def sweep(
         vmap: whether to train runs of one shape together; by default, if that measures faster.
 
     Examples:
-        >>> grid = {"train.learning_rate": [1e-5, 0.05]}
+        >>> grid = {"head.l1_ratio": [0.1, 0.99]}
         >>> result = cbm.sweep(train, grid, settings={"head.nec": [1], "train.epochs": 20})
-        >>> [row["train.learning_rate"] for row in result.summary]
-        [1e-05, 0.05]
+        >>> result.best
+        {'head.l1_ratio': 0.99}
     """
     axes = {key: _plain(values) for key, values in dotted(grid).items()}
     asked = {**(settings or {}), "out": out, "sweep.folds": folds, "sweep.vmap": vmap}

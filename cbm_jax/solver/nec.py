@@ -252,7 +252,8 @@ def _least_shrunk(problem: Problem, solution: Solution, floor: float) -> Solutio
     stride, has_passed_it = -math.log(LONGEST_STRIDE), False
     while stride > _SHORTEST_STRIDE and solution.lam > floor:
         tried = problem.solve(solution, max(solution.lam * math.exp(-stride), floor))
-        if tried.nonzeros == solution.nonzeros and tried.kkt <= problem.options.tol:
+        loses_certificate = solution.kkt <= problem.options.tol < tried.kkt
+        if tried.nonzeros == solution.nonzeros and not loses_certificate:
             solution = tried
         else:
             has_passed_it = True

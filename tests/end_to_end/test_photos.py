@@ -13,7 +13,7 @@ from cbm_jax import CbmError, load, load_data, run
 from cbm_jax.data.places import Boxes
 from cbm_jax.io.store.dataset import find_sources
 from cbm_jax.io.store.store import Store
-from cbm_jax.precompute import pretrained, stages
+from cbm_jax.precompute import detecting, pretrained
 
 pytest.importorskip("transformers")
 
@@ -95,7 +95,7 @@ def test_run_explain_and_rerun(cbm, tmp_path, images, models, monkeypatch):
     refused = cbm("explain", out, images / "red/000.png", "--checkpoint", other, status=2)
     assert "other weights" in refused.err
 
-    for module in (pretrained, stages):
+    for module in (pretrained, detecting):
         monkeypatch.setattr(module, "needs_extra", None)  # loading any model would fail
     assert cbm(*command, "--set", "train.epochs=30").out == first.out
 

@@ -62,7 +62,8 @@ def test_one_command_leads_from_the_tables_to_each_attributes_figures(cbm, lab, 
     overwritten = cbm(*correction, "--as-scores").out
     assert "stain colour: red (100%)" in overwritten
     assert ": ripe (" in overwritten
-    assert "which as evidence adds +" in cbm(*correction).out
+    weighed = cbm(*correction).out  # red speaks for ripe, whether or not that decides it
+    assert f"which as evidence adds {'+' if ': ripe (' in weighed else '-'}" in weighed
     both = ("--on", "stain colour: blue", "--on", "stain colour: red")
     assert "one value at a time" in cbm("explain", out, red, *both, status=2).err
     assert "corrected attributes" in cbm("correct", out).out

@@ -26,7 +26,9 @@ def test_calibration_finds_a_planted_temperature():
     np.testing.assert_allclose([scale, *shift], [2, *-np.arange(5) / 2], atol=0.07)
 
 
-def test_probabilities_are_calibrated_and_no_decision_changes(model, planted_data):
+def test_probabilities_are_calibrated_and_no_decision_changes(planted_data):
+    ridged = {"l1_ratio": 0.5}  # which shrinks the logits, so that there is something to correct
+    model = cbm.fit(planted_data, "supervised", head=ridged, **OPTIONS)
     test = planted_data.test
     logits, probabilities = model.logits(test), model.predict_proba(test)
     np.testing.assert_array_equal(probabilities.argmax(axis=1), logits.argmax(axis=1))
