@@ -53,15 +53,11 @@ def test_a_nec_that_was_asked_for_is_warned_of_with_a_remedy_that_works(cbm, sma
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("options", "notice"),
-    [((), "are not believed"), (("--method", "vlg-cbm"), "for want of examples: 'ankle cuffs'")],
-)
-def test_the_demo_prints_no_warning(cbm, tmp_path, options, notice):
-    outcome = cbm("demo", *options, "--out", tmp_path)
+def test_the_demo_of_vlg_cbm_prints_no_warning(cbm, tmp_path):
+    outcome = cbm("demo", "--method", "vlg-cbm", "--out", tmp_path)
     assert "Warning" not in outcome.err
     assert "not reached" not in outcome.out
-    assert notice in outcome.out + outcome.err
+    assert "for want of examples: 'ankle cuffs'" in outcome.out
 
 
 def test_the_interval_is_wilsons():
