@@ -72,12 +72,12 @@ def detect(
     return plan.fill(origin, recipe["rows"], compute, label, shard, least_chunk, is_covered)
 
 
-def in_all_training_photos(store: Store, few: Entry) -> Entry | None:
+def in_all_training_photos(store: Store, few: Entry, device: str | None) -> Entry | None:
     """Ask every training and validation photo what the entry `few` asked some of them."""
     recipe = {key: value for key, value in few.recipe.items() if key != "per_class"}
     plan = store.plan("detections", recipe | {"rows": store.split("test").start})
     name, pictures = few.origin["model"], images_of(store)
-    announce(Forecast({name: pictures_left(store, plan)}), None)
-    entry = detect(name, store, plan, pictures, same_as=few)
+    announce(Forecast({name: pictures_left(store, plan)}), device)
+    entry = detect(name, store, plan, pictures, device, same_as=few)
     release_gpu_memory()
     return entry

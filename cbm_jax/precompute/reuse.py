@@ -85,9 +85,8 @@ def pictures_left(store: Store, plan: PlannedEntry) -> int:
     any_rows, seen = dict.fromkeys((*PARTIAL, "rows")), set[str]()
     for other in store.generations():
         pieces = [(entry.recipe, range(len(other))) for entry in other.entries(plan.kind)]
-        pieces += [
-            (begun["recipe"], at) for begun, _, at in finished_chunks(other.folder, plan.kind)
-        ]
+        chunks = finished_chunks(other.folder, plan.kind)
+        pieces += [(begun["recipe"], at) for begun, _, at in chunks]
         for recipe, alike in groupby(pieces, itemgetter(0)):
             if recipe | any_rows == plan.recipe | any_rows and other.bits == store.bits:
                 asked = _asked_digests(other, recipe)

@@ -57,7 +57,8 @@ def audit(
     """Tell a model's real concepts from renamed class logits.
 
     It trains controls whose concepts mean nothing, and asks of each concept whether it tells
-    images of one class apart. `docs/audit.md` has the method.
+    images of one class apart. `docs/audit.md` has the method. Without true labels, a run that has
+    boxes on only a few photos first runs its detector on the others.
 
     Args:
         run: a model; or a run's folder, into which `audit.json` is then written.
@@ -130,8 +131,10 @@ def _in_all_photos(run: Run, is_needed: bool) -> Entry | None:
     few, entries = run.sources.entry("boxes"), run.store.entries("detections")
     if held := [each for each in entries if each.recipe["concepts"] == few.recipe["concepts"]]:
         return max(held, key=lambda each: (each.recipe["prompts"] == "all", each.recipe["rows"]))
+    if not is_needed:
+        return None
     try:
-        return in_all_training_photos(run.store, few) if is_needed else None
+        return in_all_training_photos(run.store, few, run.record["config"].get("device"))
     except (CbmError, OSError) as error:
         warn(f"Going on without concept labels, as the detector cannot be run: {error}")
         return None
@@ -220,7 +223,7 @@ def ban(
     Where the data has labels of them, their directions in the features are projected out of the
     concept layer, and `provenance.training["bans"]` says how much of each is left. Sparse heads are
     then fitted again at the same NECs. A gated model loses those gates, as if they were always
-    shut, and keeps its other weights.
+    shut, and keeps its other weights. A run may first need its detector, as in `audit`.
 
     Args:
         run: a model, or a run's folder.

@@ -146,6 +146,9 @@ def test_a_store_finds_its_pictures_or_says_why_not(root, tmp_path, planted_stor
     shutil.copy(root / images.ids[4], root / images.ids[0])
     with pytest.raises(CbmError, match="has been edited"):
         picture(0)
+    (root / images.ids[0]).write_bytes(b"damaged")  # which a stage would leave out, as unreadable
+    with pytest.raises(CbmError, match="has been edited"):
+        picture(0)
     Image.new("RGB", (8, 8)).save(root / images.ids[0])
     store_images(images, tmp_path / "store")
     root.rename(tmp_path / "moved")

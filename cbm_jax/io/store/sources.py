@@ -16,11 +16,11 @@ from cbm_jax.io.images import (
     file_digest,
     has_class_folders,
     is_wrapper,
-    open_image,
     scan_images,
     tables_in,
 )
 from cbm_jax.io.listing import Images
+from cbm_jax.io.pictures import decode, open_file
 from cbm_jax.io.store.store import Store
 
 _TABLE_SUFFIXES = (*sheets.SUFFIXES, ".txt")
@@ -108,9 +108,9 @@ def images_of(store: Store) -> Callable[[int], Image.Image]:
         )
 
     def picture(row: int) -> Image.Image:
-        image = open_image(file := folder / store.rows["id"][row].as_py(), store.bits)
-        if file_digest(file) != store.rows["digest"][row].as_py():
-            raise CbmError(f"{file} has been edited since it went into {store.path}.")
-        return image
+        with open_file(path := folder / store.rows["id"][row].as_py()) as file:
+            if file_digest(path) != store.rows["digest"][row].as_py():
+                raise CbmError(f"{path} has been edited since it went into {store.path}.")
+            return decode(file, str(path), store.bits)
 
     return picture
