@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from benchmarking import L1_RATIO, gigabytes, hardware, judge, load_problem, path_lambdas
+from benchmarking import L1_RATIO, hardware, judge, load_problem, path_lambdas
 from matplotlib.figure import Figure
 
 DEFAULT_TOLERANCES = {"cbm-jax": 0.01, "adelie": 1e-7, "pycasso": 1e-7, "glmnet": 1e-7}
@@ -28,7 +28,6 @@ class Result(NamedTuple):
     setting: float
     cold: float
     warm: float
-    memory: float
     objective: np.ndarray  # at each λ that it reached; NaN if it solves another problem
     kkt: np.ndarray
     nec: np.ndarray
@@ -42,9 +41,7 @@ def run(python: str, solver: str, setting: float, folder: Path) -> Result:
     script = Path(__file__).with_name("peers.py")
     command = [python, str(script), solver, str(setting), str(folder)]
     cold_start = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false", "TQDM_DISABLE": "1"}
-    process = subprocess.Popen(command, env=cold_start, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    if subprocess.run(command, env=cold_start, stdout=subprocess.DEVNULL).returncode:
         sys.exit(f"{solver} failed.")
     answer, problem = dict(np.load(folder / "answer.npz")), dict(np.load(folder / "problem.npz"))
     X, y, l1_ratio = problem["X"], problem["y"], float(answer["l1_ratio"])
@@ -54,17 +51,17 @@ def run(python: str, solver: str, setting: float, folder: Path) -> Result:
     if l1_ratio != L1_RATIO:
         objective = np.full(len(problem["lambdas"]), np.nan)
     times = float(answer["cold"]), float(answer["warm"])
-    return Result(solver, setting, *times, gigabytes(usage.ru_maxrss), objective, kkt, nec)
+    return Result(solver, setting, *times, objective, kkt, nec)
 
 
 def print_table(results: list[Result]) -> None:
     lowest = np.nanmin([result.objective for result in results], axis=0)
-    print("| Solver | Setting | Cold | Warm | Memory | λ reached | Worst kkt | Gap | Last NEC |")
-    print("|---" * 9 + "|")
+    print("| Solver | Setting | Cold | Warm | λ reached | Worst kkt | Gap | Last NEC |")
+    print("|---" * 8 + "|")
     for r in results:
         warm = "" if np.isnan(r.warm) else f"{r.warm:.1f} s"
         print(
-            f"| {r.solver} | {r.setting:g} | {r.cold:.1f} s | {warm} | {r.memory:.2f} GB | "
+            f"| {r.solver} | {r.setting:g} | {r.cold:.1f} s | {warm} | "
             f"{len(r.kkt)} | {r.kkt.max():.2g} | {(r.objective - lowest).max():.1e} | "
             f"{r.nec[-1]:.1f} |"
         )
