@@ -29,14 +29,14 @@ def run(cbm, tmp_path, planted_store):
 
 
 @pytest.mark.slow
-def test_the_demo_passes_81_percent_without_pytorch_or_a_warning(tmp_path):
+def test_the_demo_passes_82_percent_without_pytorch_or_a_warning(tmp_path):
     program = "import sys; sys.stderr = sys.stdout; from cbm_jax.cli import main; main()"
     shown = python("-c", WITHOUT_TORCH + program, "demo", "--out", tmp_path)
     assert "are not believed" in shown
     assert "Warning" not in shown
     assert "not reached" not in shown
     metrics = metrics_in(tmp_path)
-    assert metrics["accuracy"] == metrics["anec"]["5"] > 0.81  # rounding alone moves it by 0.007
+    assert metrics["accuracy"] == metrics["anec"]["5"] > 0.82
     assert f"{metrics['accuracy']:.2%}" in shown
     assert "model-labelled" in shown
     assert len(cbm_jax.load(tmp_path).concepts) >= 100
