@@ -19,9 +19,11 @@ from cbm_jax.data.splits import stratified_fold, stratified_holdout
 from cbm_jax.errors import CbmError, NecWarning, some, warn
 from cbm_jax.solver.head import Head
 from cbm_jax.solver.inputs import checked_lambdas, nec_targets, require_positive
-from cbm_jax.solver.nec import MIN_RATIO, by_search, prune_head
+from cbm_jax.solver.nec import MIN_RATIO
+from cbm_jax.solver.nec_search import by_search
 from cbm_jax.solver.path import descend, least_lambda, paper_lambdas
 from cbm_jax.solver.problem import Problem
+from cbm_jax.solver.pruning import prune_head
 from cbm_jax.solver.solution import Solution
 from cbm_jax.solver.training_set import Options, TrainingSet
 

@@ -10,9 +10,9 @@ from sklearn.linear_model import LogisticRegression
 
 import cbm_jax as cbm
 from cbm_jax.data.table import Table
-from cbm_jax.solver.nec import prune_head
 from cbm_jax.solver.path import ridge_path
 from cbm_jax.solver.problem import Problem
+from cbm_jax.solver.pruning import prune_head
 from cbm_jax.solver.training_set import Options
 
 X, Y = blobs(rows=1500, concepts=80, classes=12, signal=0.25)
